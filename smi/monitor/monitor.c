@@ -82,15 +82,13 @@ static void search(struct world *world, uint64_t now_ns)
 {
     struct monitor *monitor = world->monitor;
     unsigned links = atomic_load(&world->links_made);
-    uint64_t rest_ns = 0;
     if (links == monitor->links_seen || now_ns < monitor->search_ns)
         return;
     monitor->links_seen = links;
     pthread_mutex_lock(&world->hub.mutex);
-    LIST_EACH (node, &world->table.all) {
+    LIST_EACH (node, &world->table.all)
         consider(monitor, CONTAINER_OF(node, struct stream, in_table));
-        rest_ns += REST_PER_STREAM_NS;
-    }
+    uint64_t rest_ns = (uint64_t)world->table.streams.count * REST_PER_STREAM_NS;
     pthread_mutex_unlock(&world->hub.mutex);
     monitor->search_ns = now_ns + min_u64(rest_ns, 10 * SECOND_NS);
 }
