@@ -82,6 +82,38 @@ static void items_go_at_once_when_promised(smi_comm *world)
     }
 }
 
+/* Gives whether any of the calls was held back. */
+static bool holds_back(smi_comm *world, int port, size_t call_bytes)
+{
+    static __thread unsigned char bytes[8 * KIB];
+    smi_options roomy = options_of(MIB, 0);
+    smi_tx *tx;
+    bool held = false;
+    OK(smi_open_send(world, 0, port, SMI_UINT8, SMI_UNBOUNDED, &roomy, &tx));
+    uint64_t pushed = stats_of(world, 0, port, true).bytes;
+    for (int call = 0; call < 64; call++) {
+        OK(smi_push_n(tx, bytes, call_bytes, NULL));
+        pushed += call_bytes;
+        held |= call >= 32 && stats_of(world, 0, port, true).bytes < pushed;
+    }
+    OK(smi_close_send(tx));
+    smi_rx *rx = open_recv(world, 0, port, SMI_UINT8, SMI_UNBOUNDED);
+    for (int call = 0; call < 64; call++)
+        OK(smi_pop_n(rx, bytes, call_bytes, NULL));
+    GIVES(smi_pop(rx, bytes), SMI_END);
+    OK(smi_close_recv(rx));
+    return held;
+}
+
+/* Only quick calls are batched, so a busy machine may need several tries. */
+static void calls_of_under_8_kib_are_batched(smi_comm *world)
+{
+    for (size_t kib = 1; kib < 8; kib += 3)
+        for (int tries = 0; !holds_back(world, (int)kib, kib * KIB); tries++)
+            CHECK(tries < 1000);
+    CHECK(!holds_back(world, 8, 8 * KIB));
+}
+
 static void *push_and_exit(void *tx)
 {
     push_words(tx, 1, 100, 200);
@@ -234,6 +266,7 @@ const struct job_case delivery_cases[] = {
     CASE(buffers_arrive_while_the_sender_is_elsewhere, 2),
     CASE(a_conversation_needs_no_flush, 2),
     CASE(items_go_at_once_when_promised, 1),
+    CASE(calls_of_under_8_kib_are_batched, 1, SHARED_MEMORY | HEAVY),
     CASE(an_end_can_pass_between_threads, 1),
     CASE(threads_use_different_ports_at_once, 2),
     CASE(a_timeout_leaves_the_end_usable, 1),
