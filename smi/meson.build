@@ -34,6 +34,7 @@ core_sources = files(
   'net/tie.c',
   'stream/any.c',
   'stream/inbound.c',
+  'stream/kin.c',
   'stream/ledger.c',
   'stream/mail.c',
   'stream/outbound.c',

@@ -5,6 +5,8 @@
 
 #include <stdlib.h>
 
+#define RETRIES 16 /* of communicators that were freed before, each time that one is */
+
 static struct group *group_of(struct list *node)
 {
     return CONTAINER_OF(node, struct group, node);
@@ -43,6 +45,7 @@ static void destroy(struct group *group)
 smi_status groups_init(struct groups *groups, struct world *world)
 {
     list_init(&groups->list);
+    list_init(&groups->freed);
     list_init(&groups->spare_engines);
     world->comm.group = create(groups, world, 0, world->comm.rank, world->comm.size);
     if (!world->comm.group)
@@ -205,15 +208,16 @@ smi_status smi_comm_dup(smi_comm *comm, smi_comm **copy)
     return smi_comm_split(comm, 0, 0, copy);
 }
 
-/* Those that were freed go as soon as nothing depends on them. With the hub's mutex held. */
-static void reap(struct groups *all, struct world *world)
+/* It goes if nothing depends on it, or else waits for its next turn. With the hub's mutex held. */
+static void reap(struct group *group)
 {
-    LIST_EACH (node, &all->list) {
-        struct group *group = group_of(node);
-        if (group->freed && !atomic_load(&group->lanes->holds) && engines_idle(group)) {
-            table_forget(world, group->lanes->context);
-            destroy(group);
-        }
+    list_remove(&group->among_freed);
+    if (!atomic_load(&group->lanes->holds) && engines_idle(group)) {
+        table_forget(group->lanes->world, group->lanes->context);
+        destroy(group);
+    }
+    else {
+        list_append(&group->all->freed, &group->among_freed);
     }
 }
 
@@ -227,8 +231,9 @@ smi_status smi_comm_free(smi_comm *comm)
     struct world *world = comm->world;
     struct groups *all = comm->group->all;
     pthread_mutex_lock(&world->hub.mutex);
-    comm->group->freed = true;
-    reap(all, world);
+    for (int turn = 0; turn < RETRIES && !list_empty(&all->freed); turn++)
+        reap(CONTAINER_OF(all->freed.next, struct group, among_freed));
+    reap(comm->group);
     pthread_mutex_unlock(&world->hub.mutex);
     return SMI_OK;
 }

@@ -17,8 +17,7 @@ struct group {
     /* Under the hub's mutex. */
     struct map engines; /* by port */
     struct list engine_list;
-    struct list node;
-    bool freed; /* by the user; it goes once nothing depends on it */
+    struct list node, among_freed;
 
     struct seat seats[];
 };
@@ -26,6 +25,7 @@ struct group {
 /* Those of a world. Under the hub's mutex. */
 struct groups {
     struct list list;
+    struct list freed; /* those of the list that the user has freed; they are still needed */
     struct list spare_engines;
     uint32_t contexts_given;
 };

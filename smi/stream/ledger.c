@@ -1,5 +1,6 @@
 #include "stream/ledger.h"
 
+#include "stream/kin.h"
 #include "stream/table.h"
 
 #include <stdlib.h>
@@ -8,8 +9,7 @@
 
 struct page {
     struct map_node by_key;
-    struct list node;
-    uint32_t context;
+    struct list node, among_kin;
     uint64_t values[PAGE_PORTS];
 };
 
@@ -29,6 +29,14 @@ void ledger_init(struct ledger *ledger)
     list_init(&ledger->all);
 }
 
+/* It has left its kin. */
+static void discard(struct ledger *ledger, struct page *page)
+{
+    map_remove(&ledger->pages, &page->by_key);
+    list_remove(&page->node);
+    free(page);
+}
+
 uint64_t ledger_get(const struct ledger *ledger, struct ledger_entry entry)
 {
     const struct page *page = find(ledger, entry);
@@ -41,12 +49,16 @@ bool ledger_put(struct ledger *ledger, struct ledger_entry entry, uint64_t value
     if (!page) {
         if (!(page = malloc(sizeof *page)))
             return false;
-        *page = (struct page){.by_key.key = key_of(entry), .context = entry.context};
+        *page = (struct page){.by_key.key = key_of(entry)};
         if (!map_insert(&ledger->pages, &page->by_key)) {
             free(page);
             return false;
         }
         list_append(&ledger->all, &page->node);
+        if (!kin_add(&ledger->kin, entry.context, &page->among_kin)) {
+            discard(ledger, page);
+            return false;
+        }
     }
     page->values[entry.port % PAGE_PORTS] = value;
     return true;
@@ -54,19 +66,17 @@ bool ledger_put(struct ledger *ledger, struct ledger_entry entry, uint64_t value
 
 void ledger_forget(struct ledger *ledger, uint32_t context)
 {
-    LIST_EACH (node, &ledger->all) {
-        struct page *page = CONTAINER_OF(node, struct page, node);
-        if (page->context >> LANE_BITS == context >> LANE_BITS) {
-            map_remove(&ledger->pages, &page->by_key);
-            list_remove(node);
-            free(page);
-        }
-    }
+    for (struct list *node; (node = kin_take(&ledger->kin, context));)
+        discard(ledger, CONTAINER_OF(node, struct page, among_kin));
 }
 
 void ledger_destroy(struct ledger *ledger)
 {
-    LIST_EACH (node, &ledger->all)
-        free(CONTAINER_OF(node, struct page, node));
+    LIST_EACH (node, &ledger->all) {
+        struct page *page = CONTAINER_OF(node, struct page, node);
+        kin_remove(&ledger->kin, &page->among_kin);
+        free(page);
+    }
     map_destroy(&ledger->pages);
+    map_destroy(&ledger->kin);
 }

@@ -8,7 +8,7 @@
 #include "base/map.h"
 
 struct ledger {
-    struct map pages;
+    struct map pages, kin;
     struct list all;
 };
 

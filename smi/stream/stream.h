@@ -56,10 +56,11 @@ struct driver {
 
 /* The streams of a world. All but `recent` is under the hub's mutex. */
 struct table {
-    struct map streams;
+    struct map streams, kin;
     struct list all;
-    struct list spare[2]; /* to recycle: receivers, senders */
-    size_t sweep_at;      /* this many streams */
+    struct list forgotten; /* those of freed communicators that could not go yet */
+    struct list spare[2];  /* to recycle: receivers, senders */
+    size_t sweep_at;       /* this many streams */
     struct ledger ledger;
     _Atomic(struct stream *) recent[RECENT_STREAMS];
 };
@@ -153,6 +154,7 @@ struct stream {
     const struct tuning *tuning; /* for its peer; NULL for any source */
     struct map_node node;
     struct list in_table;
+    struct list among_kin; /* or among the forgotten */
 };
 
 struct smi_tx {

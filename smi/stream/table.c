@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "stream/inbound.h"
+#include "stream/kin.h"
 #include "stream/mail.h"
 #include "stream/outbound.h"
 #include "stream/peers.h"
@@ -16,10 +17,12 @@
 #include <stdlib.h>
 
 #define MIN_SWEEP_STEP 1024
+#define MIN_RETRIES 64 /* of forgotten streams, each time that a communicator goes */
 
 void table_init(struct table *table)
 {
     list_init(&table->all);
+    list_init(&table->forgotten);
     list_init(&table->spare[false]);
     list_init(&table->spare[true]);
     ledger_init(&table->ledger);
@@ -31,11 +34,20 @@ static bool change_claim(struct stream *stream, enum claim from, enum claim to)
     return atomic_compare_exchange_strong(&stream->claim, &(uint64_t){key | from}, key | to);
 }
 
+static void leave_kin(struct table *table, struct stream *stream)
+{
+    if (stream->forgotten)
+        list_remove(&stream->among_kin);
+    else
+        kin_remove(&table->kin, &stream->among_kin);
+}
+
 static void recycle(struct table *table, struct stream *stream)
 {
     atomic_store(&stream->claim, CLAIM_NONE);
     map_remove(&table->streams, &stream->node);
     list_remove(&stream->in_table);
+    leave_kin(table, stream);
     stream_destroy(stream);
     list_append(&table->spare[stream->end.sending], &stream->in_table);
 }
@@ -107,14 +119,22 @@ static void sweep_if_due(struct world *world)
 
 void table_forget(struct world *world, uint32_t context)
 {
-    LIST_EACH (node, &world->table.all) {
-        struct stream *stream = CONTAINER_OF(node, struct stream, in_table);
-        if (stream_context(stream) >> LANE_BITS == context >> LANE_BITS)
-            stream->forgotten = true;
-        if (stream->forgotten)
-            sweep_one(&world->table, stream);
+    struct table *table = &world->table;
+    struct list due;
+    struct list *node;
+    size_t retries = MIN_RETRIES;
+    list_init(&due);
+    for (; (node = kin_take(&table->kin, context)); retries += 2)
+        list_append(&due, node);
+    for (; retries && (node = list_take(&table->forgotten)); retries--)
+        list_append(&due, node);
+    while ((node = list_take(&due))) {
+        struct stream *stream = CONTAINER_OF(node, struct stream, among_kin);
+        stream->forgotten = true;
+        list_append(&table->forgotten, node);
+        sweep_one(table, stream);
     }
-    ledger_forget(&world->table.ledger, context);
+    ledger_forget(&table->ledger, context);
 }
 
 static struct stream *take_spare(struct world *world, bool sending)
@@ -152,7 +172,10 @@ static struct stream *find_or_create(struct world *world, uint32_t context, int 
     if (!stream)
         return NULL;
     stream->node.key = key;
-    if (!map_insert(&table->streams, &stream->node)) {
+    bool listed = kin_add(&table->kin, context, &stream->among_kin);
+    if (!listed || !map_insert(&table->streams, &stream->node)) {
+        if (listed)
+            leave_kin(table, stream);
         list_append(&table->spare[sending], &stream->in_table);
         return NULL;
     }
@@ -311,6 +334,7 @@ void table_destroy(struct world *world)
         struct stream *stream = CONTAINER_OF(node, struct stream, in_table);
         if (!stream->end.sending)
             mail_free(LOAD_RELAXED(&((struct smi_rx *)stream)->arrivals));
+        leave_kin(table, stream);
         stream_destroy(stream);
     }
     mail_free(world->mail.arrived);
@@ -318,5 +342,6 @@ void table_destroy(struct world *world)
     free_streams(&table->spare[false]);
     free_streams(&table->spare[true]);
     map_destroy(&table->streams);
+    map_destroy(&table->kin);
     ledger_destroy(&table->ledger);
 }

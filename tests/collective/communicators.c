@@ -105,6 +105,33 @@ static void freed_communicators_give_their_links_back(smi_comm *world)
     CHECK(streams < 100);
 }
 
+/* More of them than one call looks at again. */
+static void those_freed_while_in_use_go_later(smi_comm *world)
+{
+    smi_rx *any[100];
+    smi_tx *next[COUNT_OF(any)];
+    smi_comm *copy;
+    size_t streams;
+    for (size_t i = 0; i < COUNT_OF(any); i++) {
+        OK(smi_comm_dup(world, &copy));
+        any[i] = open_recv(copy, SMI_ANY_SOURCE, 0, SMI_UINT64, 1);
+        next[i] = open_send(copy, 0, 0, SMI_UINT64, 1);
+        OK(smi_comm_free(copy));
+    }
+    for (size_t i = 0; i < COUNT_OF(any); i++) {
+        push_words(next[i], i, 0, 1);
+        pop_words(any[i], i, 0, 1);
+        OK(smi_close_send(next[i]));
+        OK(smi_close_recv(any[i]));
+    }
+    for (int round = 0; round < 20; round++) {
+        OK(smi_comm_dup(world, &copy));
+        OK(smi_comm_free(copy));
+    }
+    free(all_stats(world, &streams));
+    EQUAL(streams, 0);
+}
+
 static void *reduce_and_split(void *comm)
 {
     for (uint64_t round = 0; round < 40; round++) {
@@ -133,6 +160,7 @@ const struct job_case communicator_cases[] = {
     CASE(any_source_fails_when_its_own_ranks_have_gone, 4),
     CASE(ends_outlive_their_communicator, 3),
     CASE(freed_communicators_give_their_links_back, 2),
+    CASE(those_freed_while_in_use_go_later, 1, SHARED_MEMORY),
     CASE(threads_use_different_communicators_at_once, 3),
     {0},
 };

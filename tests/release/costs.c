@@ -75,6 +75,35 @@ COUNTED static uint64_t channel(uint64_t item)
     return item;
 }
 
+COUNTED static void let_go(smi_comm *comm)
+{
+    check(smi_comm_free(comm));
+}
+
+/* They all exist at once, with a raised capacity. Every other one is freed with its ends open. */
+static uint64_t use_communicators(uint64_t count)
+{
+    smi_comm **comms = calloc(count + 1, sizeof(smi_comm *));
+    uint64_t sum = 0;
+    for (uint64_t i = 0; comms && i < count; i++) {
+        smi_tx *tx = NULL;
+        smi_rx *rx = NULL;
+        uint64_t item = 0;
+        check(smi_comm_dup(world, &comms[i]));
+        check(smi_open_send(comms[i], 0, 0, SMI_UINT64, 1, &(smi_options){.capacity = 1000}, &tx));
+        check(smi_open_recv(comms[i], SMI_ANY_SOURCE, 0, SMI_UINT64, 1, NULL, &rx));
+        check(smi_push(tx, &i));
+        check(smi_pop(rx, &item));
+        check(i % 2 ? smi_close_send(tx) : SMI_OK);
+        check(i % 2 ? smi_close_recv(rx) : SMI_OK);
+        sum += item;
+    }
+    for (uint64_t i = 0; comms && i < count; i++)
+        let_go(comms[i]);
+    free(comms);
+    return sum;
+}
+
 int main(int argc, char **argv)
 {
     smi_options roomy = {.capacity = RUN};
@@ -85,6 +114,8 @@ int main(int argc, char **argv)
     check(smi_init(&world));
     check(smi_open_send(world, 0, 0, SMI_UINT64, SMI_UNBOUNDED, &roomy, &tx));
     check(smi_open_recv(world, 0, 0, SMI_UINT64, SMI_UNBOUNDED, NULL, &rx));
+    if (count && *argv[1] == 'l')
+        return use_communicators(count) != count * (count - 1) / 2 || smi_finalize(world);
     for (uint64_t item = 0; item < count; item += strchr("pr", *argv[1]) ? RUN : 1) {
         if (*argv[1] == 'p')
             push(tx, item);

@@ -9,16 +9,14 @@ from support import BUILD, Case
 
 @unittest.skipUnless(platform.machine() == "x86_64", "the budgets are x86-64's")
 class Costs(Case):
+    def total(self, work, times):
+        counter = f"--tool=callgrind --toggle-collect={work} --toggle-collect={work}.*"
+        self.call(f"valgrind {counter} --callgrind-out-file=n {BUILD}/tests/costs {work} {times}")
+        return int(re.search(r"(?m)^totals: (\d+)", (self.folder / "n").read_text())[1])
+
     def within(self, budget, work, count):
         """The difference between two runs leaves out the first link, and its growth."""
-        totals = []
-        for times in (count, 2 * count):
-            counter = f"--tool=callgrind --toggle-collect={work} --toggle-collect={work}.*"
-            self.call(
-                f"valgrind {counter} --callgrind-out-file=n {BUILD}/tests/costs {work} {times}"
-            )
-            totals += re.findall(r"(?m)^totals: (\d+)", (self.folder / "n").read_text())
-        each = (int(totals[1]) - int(totals[0])) / count
+        each = (self.total(work, 2 * count) - self.total(work, count)) / count
         print(f"{work}: {each:.1f} instructions, of {budget}")
         self.assertTrue(budget / 2 < each <= budget, f"{each:.1f} against {budget}")
 
@@ -39,3 +37,8 @@ class Costs(Case):
 
     def test_a_one_item_channel_at_both_ends(self):
         self.within(1780, "channel", 4000)
+
+    def test_freeing_a_communicator_costs_no_more_among_ten_times_as_many(self):
+        few, many = (self.total("let_go", count) / count for count in (400, 4000))
+        print(f"let_go: {few:.0f} and {many:.0f} instructions")
+        self.assertTrue(0 < many < 1.5 * few, f"{many:.0f} against {few:.0f}")
