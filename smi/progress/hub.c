@@ -10,6 +10,9 @@
 /* Polling a few idle members costs less than having their senders ring. */
 #define ALWAYS_HOT 8
 #define IDLE_POLLS 64
+/* For one that is woken and shows nothing: ends share tickets, so the ring may have been another's.
+ */
+#define WOKEN_POLLS 1
 
 smi_status hub_init(struct hub *hub)
 {
@@ -124,7 +127,6 @@ static void absorb_woken(struct poller *poller)
          member = member->next_woken) {
         list_append(successor, &member->node);
         successor = &member->node;
-        member->idle_polls = 0;
         poller->hot_count++;
     }
 }
@@ -155,6 +157,7 @@ struct member *poller_next(struct hub *hub, struct poller *poller, bool arm, mem
         list_remove(&member->node);
         if (cool) {
             poller->hot_count--;
+            member->idle_polls = IDLE_POLLS - WOKEN_POLLS;
             (void)atomic_exchange(&member->hot, false); /* [cooled] */
         }
         else {
