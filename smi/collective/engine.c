@@ -180,9 +180,14 @@ smi_status engine_occupy(struct group *group, int port, struct engine **result)
 
 bool engines_idle(struct group *group)
 {
-    LIST_EACH (node, &group->engine_list)
-        if (!is_vacant(engine_of(node)))
+    LIST_EACH (node, &group->engine_list) {
+        if (!is_vacant(engine_of(node))) {
+            /* The list now begins here, so the next call does not pass the same ones again. */
+            list_remove(&group->engine_list);
+            list_append(node, &group->engine_list);
             return false;
+        }
+    }
     return true;
 }
 

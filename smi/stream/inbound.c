@@ -5,6 +5,8 @@
 #include "progress/task.h"
 #include "stream/mail.h"
 
+#define MOST_SPILLS 4096 /* steps at a time, as a sender may keep up with them */
+
 smi_status inbound_corrupt(struct smi_rx *in, const char *what)
 {
     in->corrupt = true;
@@ -262,6 +264,33 @@ void inbound_protest(struct smi_rx *in, enum cause cause)
 {
     in->refusal = cause | REFUSAL_PROTEST;
     send_refusal(in);
+}
+
+void inbound_spill(struct smi_rx *in)
+{
+    bool spilt = false;
+    if (in->discards || in->corrupt || in->phase != PHASE_HEADER)
+        return;
+    in->held = false;
+    for (int steps = 0; steps < MOST_SPILLS; steps++) {
+        if ((!in->stream.link && !mail_accept_collected(in)) || borrow(in) != SMI_OK)
+            break;
+        if (in->view.bytes) {
+            inbound_advance(in, in->view.bytes);
+            spilt = true;
+        }
+        else if (in->view.total || !in->view.mark) {
+            break;
+        }
+        else if (!leave_finished_link(in)) {
+            in->stream.link->ops->release(in->stream.link, 0, true);
+            in->view = (struct smi_view){0};
+        }
+    }
+    if (spilt) {
+        in->refusal = CAUSE_CLOSED;
+        send_refusal(in);
+    }
 }
 
 bool inbound_finished(struct smi_rx *in)

@@ -173,6 +173,10 @@ void inbound_protest(struct smi_rx *in, enum cause cause);
 /* Drops refused channels; SMI_OK when none is left. */
 smi_status inbound_discard(struct smi_rx *in, bool arm);
 
+/* For an idle stream of a freed communicator, with the hub's mutex held. Drops whatever has come,
+ * unparsed, so that the sender can retire its link. Refusals that are owed go their own way. */
+void inbound_spill(struct smi_rx *in);
+
 /* For an idle stream, with the hub's mutex held: whether it holds nothing, and has no link left. */
 bool inbound_finished(struct smi_rx *in);
 

@@ -155,6 +155,26 @@ static smi_status accept_from_board(struct smi_rx *rx, struct arrival *arrival)
     return status ? fail(status, "no link from rank %d: %s", peer, smi_last_error()) : SMI_OK;
 }
 
+static smi_status adopt_link(struct smi_rx *rx, struct arrival *arrival)
+{
+    smi_status status = arrival->link ? SMI_OK : accept_from_board(rx, arrival);
+    if (!status) {
+        stream_set_link(&rx->stream, arrival->link);
+        STORE_RELAXED(&rx->stream.position, arrival->letter.position);
+    }
+    return status;
+}
+
+bool mail_accept_collected(struct smi_rx *rx)
+{
+    struct arrival *arrival = LOAD_RELAXED(&rx->arrivals);
+    if (!arrival || adopt_link(rx, arrival))
+        return false;
+    STORE_RELAXED(&rx->arrivals, arrival->next);
+    free(arrival);
+    return true;
+}
+
 smi_status mail_accept(struct smi_rx *rx, bool thorough)
 {
     struct world *world = rx->stream.world;
@@ -169,10 +189,8 @@ smi_status mail_accept(struct smi_rx *rx, bool thorough)
     smi_status status = arrival ? SMI_OK : mail_failure(world);
     if (!arrival)
         return status ? status : SMI_AGAIN;
-    if (!arrival->link && (status = accept_from_board(rx, arrival)))
+    if ((status = adopt_link(rx, arrival)))
         return status;
-    stream_set_link(&rx->stream, arrival->link);
-    STORE_RELAXED(&rx->stream.position, arrival->letter.position);
     pthread_mutex_lock(&world->hub.mutex);
     STORE_RELAXED(&rx->arrivals, arrival->next);
     pthread_mutex_unlock(&world->hub.mutex);

@@ -14,6 +14,8 @@ smi_status mail_failure(struct world *world); /* what stopped that, if anything 
 
 /* Gives the stream its next link, or SMI_AGAIN. Unless `thorough`, it may miss a very new one. */
 smi_status mail_accept(struct smi_rx *rx, bool thorough);
+/* The same with the hub's mutex held, for one that has been collected. Gives false for none. */
+bool mail_accept_collected(struct smi_rx *rx);
 
 void mail_free(struct arrival *arrivals);
 

@@ -59,8 +59,10 @@ struct table {
     struct map streams, kin;
     struct list all;
     struct list forgotten; /* those of freed communicators that could not go yet */
-    struct list spare[2];  /* to recycle: receivers, senders */
-    size_t sweep_at;       /* this many streams */
+    unsigned char *freed;  /* a bit for each communicator that has been */
+    size_t freed_bytes;
+    struct list spare[2]; /* to recycle: receivers, senders */
+    size_t sweep_at;      /* this many streams */
     struct ledger ledger;
     _Atomic(struct stream *) recent[RECENT_STREAMS];
 };

@@ -59,7 +59,10 @@ static void sweep_incoming(struct table *table, struct smi_rx *rx)
     if (!change_claim(&gate->stream, CLAIM_IDLE, CLAIM_NONE))
         return;
     if (change_claim(&rx->stream, claim, CLAIM_NONE)) {
-        if (!end_shared(&rx->stream.end) && inbound_finished(rx)) {
+        bool alone = !end_shared(&rx->stream.end);
+        if (alone && rx->stream.forgotten)
+            inbound_spill(rx);
+        if (alone && inbound_finished(rx)) {
             if (claim == CLAIM_ADOPTED)
                 poller_remove(&rx->stream.end.user);
             list_remove(&rx->loose_node);
@@ -117,6 +120,36 @@ static void sweep_if_due(struct world *world)
         count + max_u64(count / 8, MIN_SWEEP_STEP + 4 * (size_t)world->hub.local_count);
 }
 
+/* Without memory, links that come late are merely kept. */
+static void note_freed(struct table *table, uint32_t context)
+{
+    size_t number = context >> LANE_BITS;
+    if (number / 8 >= table->freed_bytes) {
+        size_t bytes = number / 4 + 1;
+        unsigned char *more = realloc(table->freed, bytes);
+        if (!more)
+            return;
+        memset(more + table->freed_bytes, 0, bytes - table->freed_bytes);
+        table->freed = more;
+        table->freed_bytes = bytes;
+    }
+    table->freed[number / 8] |= (unsigned char)(1U << number % 8);
+}
+
+static bool was_freed(const struct table *table, uint32_t context)
+{
+    size_t number = context >> LANE_BITS;
+    return number / 8 < table->freed_bytes && table->freed[number / 8] >> number % 8 & 1;
+}
+
+static bool join_kin(struct table *table, struct stream *stream)
+{
+    stream->forgotten = was_freed(table, stream_context(stream));
+    if (stream->forgotten)
+        list_append(&table->forgotten, &stream->among_kin);
+    return stream->forgotten || kin_add(&table->kin, stream_context(stream), &stream->among_kin);
+}
+
 void table_forget(struct world *world, uint32_t context)
 {
     struct table *table = &world->table;
@@ -124,6 +157,8 @@ void table_forget(struct world *world, uint32_t context)
     struct list *node;
     size_t retries = MIN_RETRIES;
     list_init(&due);
+    mail_collect(&world->hub);
+    note_freed(table, context);
     for (; (node = kin_take(&table->kin, context)); retries += 2)
         list_append(&due, node);
     for (; retries && (node = list_take(&table->forgotten)); retries--)
@@ -172,7 +207,7 @@ static struct stream *find_or_create(struct world *world, uint32_t context, int 
     if (!stream)
         return NULL;
     stream->node.key = key;
-    bool listed = kin_add(&table->kin, context, &stream->among_kin);
+    bool listed = join_kin(table, stream);
     if (!listed || !map_insert(&table->streams, &stream->node)) {
         if (listed)
             leave_kin(table, stream);
@@ -343,5 +378,6 @@ void table_destroy(struct world *world)
     free_streams(&table->spare[true]);
     map_destroy(&table->streams);
     map_destroy(&table->kin);
+    free(table->freed);
     ledger_destroy(&table->ledger);
 }

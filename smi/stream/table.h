@@ -60,7 +60,8 @@ static inline void table_release(struct stream *stream)
 smi_status table_inbound(struct world *world, uint32_t context, int peer, int peer_in_comm,
                          int port, struct smi_rx **result);
 
-/* Likewise. No channel will be opened in that communicator again, so its idle links can go. */
+/* Likewise. No channel will be opened in that communicator again, so its idle links can go,
+ * with what they hold. */
 void table_forget(struct world *world, uint32_t context);
 
 void table_init(struct table *table);

@@ -105,6 +105,29 @@ static void freed_communicators_give_their_links_back(smi_comm *world)
     CHECK(streams < 100);
 }
 
+/* In odd rounds, the messages come only after the receiver has freed it. */
+static void unread_messages_go_with_their_communicator(smi_comm *world)
+{
+    size_t streams;
+    for (uint64_t round = 0; round < 400; round++) {
+        smi_comm *copy;
+        OK(smi_comm_dup(world, &copy));
+        bool early = rank == 1 && round % 2;
+        OK(smi_comm_free(early ? copy : NULL));
+        OK(smi_barrier(world));
+        for (uint64_t count = 0; rank == 0 && count < 3; count++) {
+            smi_tx *tx = open_send(copy, 1, count / 2, SMI_UINT64, count ? SMI_UNBOUNDED : 5);
+            smi_status status = smi_push_n(tx, (uint64_t[5]){0}, 5, NULL);
+            CHECK(!status || status == SMI_ERR_CLOSED);
+            smi_close_send(tx);
+        }
+        OK(smi_barrier(world));
+        OK(smi_comm_free(early ? NULL : copy));
+    }
+    free(all_stats(world, &streams));
+    CHECK(streams < 100);
+}
+
 /* More of them than one call looks at again. */
 static void those_freed_while_in_use_go_later(smi_comm *world)
 {
@@ -160,6 +183,7 @@ const struct job_case communicator_cases[] = {
     CASE(any_source_fails_when_its_own_ranks_have_gone, 4),
     CASE(ends_outlive_their_communicator, 3),
     CASE(freed_communicators_give_their_links_back, 2),
+    CASE(unread_messages_go_with_their_communicator, 2),
     CASE(those_freed_while_in_use_go_later, 1, SHARED_MEMORY),
     CASE(threads_use_different_communicators_at_once, 3),
     {0},

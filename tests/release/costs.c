@@ -80,6 +80,25 @@ COUNTED static void let_go(smi_comm *comm)
     check(smi_comm_free(comm));
 }
 
+/* It is freed with the last of its collective ports in use, and so stays. */
+static void leave_one_busy(uint64_t ports)
+{
+    static smi_tx *senders[SMI_MAX_PORT + 1];
+    static smi_rx *receivers[SMI_MAX_PORT + 1];
+    smi_comm *comm = NULL;
+    check(smi_comm_dup(world, &comm));
+    for (int port = 0; port < (int)ports; port++)
+        check(smi_open_allreduce(comm, port, SMI_UINT64, SMI_OP_SUM, 1, NULL, &senders[port],
+                                 &receivers[port]));
+    for (int port = 0; port < (int)ports - 1; port++) {
+        check(smi_push(senders[port], &ports));
+        check(smi_pop(receivers[port], &(uint64_t){0}));
+        check(smi_close_send(senders[port]));
+        check(smi_close_recv(receivers[port]));
+    }
+    check(smi_comm_free(comm));
+}
+
 /* They all exist at once, with a raised capacity. Every other one is freed with its ends open. */
 static uint64_t use_communicators(uint64_t count)
 {
@@ -98,9 +117,41 @@ static uint64_t use_communicators(uint64_t count)
         check(i % 2 ? smi_close_recv(rx) : SMI_OK);
         sum += item;
     }
+    leave_one_busy(count);
     for (uint64_t i = 0; comms && i < count; i++)
         let_go(comms[i]);
     free(comms);
+    return sum;
+}
+
+COUNTED static uint64_t awaited(smi_set *set, smi_tx *tx, uint64_t item)
+{
+    smi_ready ready;
+    check(smi_push(tx, &item));
+    check(smi_flush(tx));
+    check(smi_set_wait(set, SMI_FOREVER, &ready));
+    item = 0;
+    check(smi_pop(ready.rx, &item));
+    return item;
+}
+
+/* One item goes to each member. */
+static uint64_t use_a_set(uint64_t count)
+{
+    static smi_tx *senders[SMI_MAX_PORT + 1];
+    smi_set *set = NULL;
+    smi_rx *rx = NULL;
+    uint64_t sum = 0;
+    check(smi_set_create(world, &set));
+    for (int port = 1; port <= (int)count; port++) {
+        check(smi_open_send(world, 0, port, SMI_UINT64, SMI_UNBOUNDED, NULL, &senders[port]));
+        check(smi_open_recv(world, 0, port, SMI_UINT64, SMI_UNBOUNDED, NULL, &rx));
+        check(smi_set_add_recv(set, rx, NULL));
+    }
+    for (int polls = 0; polls < 100; polls++) /* they all go cold */
+        sum += smi_set_try_wait(set, &(smi_ready){0}) != SMI_AGAIN;
+    for (uint64_t item = 0; item < count; item++)
+        sum += awaited(set, senders[item + 1], item);
     return sum;
 }
 
@@ -114,8 +165,10 @@ int main(int argc, char **argv)
     check(smi_init(&world));
     check(smi_open_send(world, 0, 0, SMI_UINT64, SMI_UNBOUNDED, &roomy, &tx));
     check(smi_open_recv(world, 0, 0, SMI_UINT64, SMI_UNBOUNDED, NULL, &rx));
-    if (count && *argv[1] == 'l')
-        return use_communicators(count) != count * (count - 1) / 2 || smi_finalize(world);
+    if (count && strchr("al", *argv[1]))
+        return (*argv[1] == 'a' ? use_a_set : use_communicators)(count) !=
+                   count * (count - 1) / 2 ||
+               smi_finalize(world);
     for (uint64_t item = 0; item < count; item += strchr("pr", *argv[1]) ? RUN : 1) {
         if (*argv[1] == 'p')
             push(tx, item);

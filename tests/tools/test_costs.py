@@ -38,7 +38,13 @@ class Costs(Case):
     def test_a_one_item_channel_at_both_ends(self):
         self.within(1780, "channel", 4000)
 
-    def test_freeing_a_communicator_costs_no_more_among_ten_times_as_many(self):
-        few, many = (self.total("let_go", count) / count for count in (400, 4000))
-        print(f"let_go: {few:.0f} and {many:.0f} instructions")
+    def level(self, work, count):
+        few, many = (self.total(work, times) / times for times in (count, 10 * count))
+        print(f"{work}: {few:.0f} instructions, and {many:.0f} among ten times as many")
         self.assertTrue(0 < many < 1.5 * few, f"{many:.0f} against {few:.0f}")
+
+    def test_freeing_a_communicator_costs_no_more_among_many(self):
+        self.level("let_go", 400)
+
+    def test_nor_does_waiting_on_a_set(self):
+        self.level("awaited", 1200)
