@@ -26,19 +26,23 @@ static smi_status promise(const struct loan *loan, smi_status status, uint64_t w
 }
 
 /* Publishes the confirmed items, which the link has already, and gives the limit for its room. As
- * on the host, a peer that has gone fails the end only once a push has been refused. */
-static smi_status adopt(struct loan *loan, uint64_t *limit)
+ * on the host, a peer that has gone fails the end only once a push within the count has been
+ * refused. */
+static smi_status adopt(struct loan *loan, void (*confirm)(struct loan *loan), uint64_t *limit)
 {
     struct smi_tx *tx = tx_of(loan);
     struct stream *stream = &tx->stream;
-    size_t bytes = (loan->confirmed - loan->passed) * loan->handle.item_bytes;
     size_t room = 0;
     smi_status status = stream->failure ? stream->failure : outbound_room(tx, &room);
+    confirm(loan); /* after that look, so that it covers all that a peer took before it went */
+    size_t bytes = (loan->confirmed - loan->passed) * loan->handle.item_bytes;
     outbound_adopt(tx, bytes);
     COUNTER_ADD(&stream->direct_bytes, bytes);
     *limit = min_u64(loan->passed + items_in(room, loan->handle.item_bytes),
                      loan->confirmed + loan->depth);
     loan->passed = loan->confirmed;
+    if (!outbound_left(tx) && (status == SMI_ERR_PEER_LOST || status == SMI_ERR_CLOSED))
+        return stream->failure;
     return loan->overran ? stream_fail(stream, status) : status;
 }
 
@@ -78,8 +82,7 @@ static smi_status advance_link(struct loan *loan, uint64_t *limit)
     uint64_t wanted;
     if (loan->stream->failure) /* a collective's channel has then been ended */
         return loan->stream->failure;
-    loan_follow_receipts(loan);
-    smi_status status = adopt(loan, &wanted);
+    smi_status status = adopt(loan, loan_follow_receipts, &wanted);
     return promise(loan, status, wanted, limit);
 }
 
@@ -124,12 +127,17 @@ static smi_status open_nic(struct loan *loan)
     return SMI_OK;
 }
 
+static void count_cells(struct loan *loan)
+{
+    loan->confirmed =
+        min_u64(net_lease_taken(loan->stream->link) / cells_per_item(loan), loan->limit);
+}
+
 static smi_status advance_nic(struct loan *loan, uint64_t *limit)
 {
     struct smi_link *link = loan->stream->link;
     uint64_t wanted;
-    loan->confirmed = min_u64(net_lease_taken(link) / cells_per_item(loan), loan->limit);
-    smi_status status = adopt(loan, &wanted);
+    smi_status status = adopt(loan, count_cells, &wanted);
     if (!status && !loan->stop)
         wanted = net_extend_lease(link, wanted * cells_per_item(loan)) / cells_per_item(loan);
     return promise(loan, status, wanted, limit);

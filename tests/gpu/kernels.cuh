@@ -394,6 +394,8 @@ static void the_count_ends_a_long_push_and_a_long_pop(smi_comm *world)
                       reinterpret_cast<uint32_t *>(words), 1, results));
         OK(smi_launch(push_whole<uint64_t>, {1, THREADS, 0}, stream, out, words, count + 9,
                       results + 1));
+        /* A receiver that has had all may leave before the sender closes. */
+        GIVES(smi_recv(world, 1, 1, SMI_UINT64, nullptr, 0, nullptr), SMI_ERR_PEER_LOST);
     }
     OK(rank ? smi_close_recv(rx) : smi_close_send(tx));
     std::vector<ending> got = from_device(results, 2);
