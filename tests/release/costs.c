@@ -99,7 +99,7 @@ static void leave_one_busy(uint64_t ports)
     check(smi_comm_free(comm));
 }
 
-/* They all exist at once, with a raised capacity. Every other one is freed with its ends open. */
+/* They all exist at once, with a raised capacity. The later half is freed with its ends open. */
 static uint64_t use_communicators(uint64_t count)
 {
     smi_comm **comms = calloc(count + 1, sizeof(smi_comm *));
@@ -113,8 +113,8 @@ static uint64_t use_communicators(uint64_t count)
         check(smi_open_recv(comms[i], SMI_ANY_SOURCE, 0, SMI_UINT64, 1, NULL, &rx));
         check(smi_push(tx, &i));
         check(smi_pop(rx, &item));
-        check(i % 2 ? smi_close_send(tx) : SMI_OK);
-        check(i % 2 ? smi_close_recv(rx) : SMI_OK);
+        check(i < count / 2 ? smi_close_send(tx) : SMI_OK);
+        check(i < count / 2 ? smi_close_recv(rx) : SMI_OK);
         sum += item;
     }
     leave_one_busy(count);
