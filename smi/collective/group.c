@@ -211,7 +211,6 @@ smi_status smi_comm_dup(smi_comm *comm, smi_comm **copy)
 /* It goes if nothing depends on it, or else waits for its next turn. With the hub's mutex held. */
 static void reap(struct group *group)
 {
-    list_remove(&group->among_freed);
     if (!atomic_load(&group->lanes->holds) && engines_idle(group)) {
         table_forget(group->lanes->world, group->lanes->context);
         destroy(group);
@@ -231,8 +230,9 @@ smi_status smi_comm_free(smi_comm *comm)
     struct world *world = comm->world;
     struct groups *all = comm->group->all;
     pthread_mutex_lock(&world->hub.mutex);
-    for (int turn = 0; turn < RETRIES && !list_empty(&all->freed); turn++)
-        reap(CONTAINER_OF(all->freed.next, struct group, among_freed));
+    struct list *node;
+    for (int turn = 0; turn < RETRIES && (node = list_take(&all->freed)); turn++)
+        reap(CONTAINER_OF(node, struct group, among_freed));
     reap(comm->group);
     pthread_mutex_unlock(&world->hub.mutex);
     return SMI_OK;

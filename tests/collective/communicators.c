@@ -115,8 +115,8 @@ static void unread_messages_go_with_their_communicator(smi_comm *world)
         bool early = rank == 1 && round % 2;
         OK(smi_comm_free(early ? copy : NULL));
         OK(smi_barrier(world));
-        for (uint64_t count = 0; rank == 0 && count < 3; count++) {
-            smi_tx *tx = open_send(copy, 1, count / 2, SMI_UINT64, count ? SMI_UNBOUNDED : 5);
+        for (int i = 0; rank == 0 && i < 3; i++) {
+            smi_tx *tx = open_send(copy, 1, i / 2, SMI_UINT64, i ? SMI_UNBOUNDED : 5);
             smi_status status = smi_push_n(tx, (uint64_t[5]){0}, 5, NULL);
             CHECK(!status || status == SMI_ERR_CLOSED);
             smi_close_send(tx);
@@ -131,17 +131,18 @@ static void unread_messages_go_with_their_communicator(smi_comm *world)
 /* More of them than one call looks at again. */
 static void those_freed_while_in_use_go_later(smi_comm *world)
 {
-    smi_rx *any[100];
-    smi_tx *next[COUNT_OF(any)];
+    enum { MANY = 100 };
+    smi_rx *any[MANY];
+    smi_tx *next[MANY];
     smi_comm *copy;
     size_t streams;
-    for (size_t i = 0; i < COUNT_OF(any); i++) {
+    for (size_t i = 0; i < MANY; i++) {
         OK(smi_comm_dup(world, &copy));
         any[i] = open_recv(copy, SMI_ANY_SOURCE, 0, SMI_UINT64, 1);
         next[i] = open_send(copy, 0, 0, SMI_UINT64, 1);
         OK(smi_comm_free(copy));
     }
-    for (size_t i = 0; i < COUNT_OF(any); i++) {
+    for (size_t i = 0; i < MANY; i++) {
         push_words(next[i], i, 0, 1);
         pop_words(any[i], i, 0, 1);
         OK(smi_close_send(next[i]));
