@@ -1,6 +1,8 @@
 /* Many items at once, waiting or posted. */
 #include "check.h"
 
+#define HEADER_BYTES 4096
+
 static void expect_direct_copies(smi_comm *world, int port, bool sending)
 {
     const char *direct = getenv("TEST_DIRECT");
@@ -27,6 +29,40 @@ static void a_large_buffer_takes_the_chosen_path(smi_comm *world)
     else
         recv_payload(world, 0, 0, bytes, 1);
     expect_direct_copies(world, 0, rank == 0);
+}
+
+/* The first of its pops is short, as for a header. Gives the bytes that were copied directly. */
+static uint64_t pop_a_posted_buffer(smi_comm *world, int port, size_t bytes, size_t piece)
+{
+    unsigned char *buffer = rank == 0 ? payload(bytes, 1) : poisoned(bytes);
+    if (rank == 0) {
+        smi_tx *tx = open_send(world, 1, port, SMI_UINT8, bytes);
+        OK(smi_post_send(tx, buffer, bytes));
+        OK(smi_close_send(tx));
+    }
+    else {
+        smi_rx *rx = open_recv(world, 0, port, SMI_UINT8, bytes);
+        for (size_t at = 0, n = HEADER_BYTES; at < bytes; at += n, n = piece)
+            OK(smi_pop_n(rx, buffer + at, n, NULL));
+        OK(smi_close_recv(rx));
+        VERIFY(buffer, bytes, 1, 0);
+    }
+    free(buffer);
+    return stats_of(world, !rank, port, rank == 0).direct_bytes;
+}
+
+static void short_pieces_of_a_buffer_take_the_link(smi_comm *world)
+{
+    const size_t bytes = HEADER_BYTES + 2 * MIB;
+    const char *direct = getenv("TEST_DIRECT");
+    uint64_t of_long = pop_a_posted_buffer(world, 0, bytes, MIB / 8);
+    uint64_t of_short = pop_a_posted_buffer(world, 1, bytes, MIB / 16);
+    if (!direct || strcmp(direct, "dma") != 0) {
+        EQUAL(of_long + of_short, 0);
+        return;
+    }
+    EQUAL(of_long, bytes);
+    EQUAL(of_short, getenv("SMI_TRANSPORTS") ? bytes : HEADER_BYTES);
 }
 
 static void the_two_sides_cut_a_stream_differently(smi_comm *world)
@@ -247,6 +283,7 @@ const struct job_case bulk_cases[] = {
     CASE(a_large_post_moves_in_short_turns, 1, HEAVY),
     CASE(buffers_of_every_size_arrive, 2),
     CASE(a_large_buffer_takes_the_chosen_path, 2, NEEDS_DIRECT),
+    CASE(short_pieces_of_a_buffer_take_the_link, 2, NEEDS_DIRECT),
     CASE(the_two_sides_cut_a_stream_differently, 2),
     CASE(records_of_a_mebibyte_and_more, 2),
     CASE(done_is_right_on_every_status, 1),

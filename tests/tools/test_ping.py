@@ -6,6 +6,7 @@ import pty
 import subprocess
 import unittest
 from html.parser import HTMLParser
+from pathlib import Path
 
 from support import BASE, MPIRUN, Case
 
@@ -166,6 +167,14 @@ class Profiles(Case):
         self.assertGreater(self.used(128 << 10, SMI_PROFILE="p")[0], 0)
         self.assertEqual([self.choice(s)["transport"] for s in ("128K", "16M")], ["dma", "pio"])
         self.assertRegex(self.choice("100K")["reason"], "at 128 KiB .* 10.* MB/s .* 20.* MB/s")
+
+    def test_without_one_the_crossover_suits_the_cpu(self):
+        cpu = Path("/proc/cpuinfo").read_text().split()
+        # Linux before 5.16 does not list AMX, but it does list this, which came with it.
+        least = (3 if {"amx_tile", "tsxldtrk"} & set(cpu) else 32) << 20
+        self.assertEqual(self.used(least - 1)[0], 0)
+        self.assertEqual(self.used(least)[0], least)
+        self.assertEqual(self.used(least, SMI_DMA_MIN_BYTES="33M")[0], 0)
 
     def test_a_setting_comes_before_the_profile(self):
         settings = {"SMI_DMA_MIN_BYTES": "1M", "SMI_RING_BYTES": "1M"}

@@ -26,6 +26,7 @@ class Settings(Case):
         for name, value in [
             ("SMI_RING_BYTES", "lots"),
             ("SMI_RING_BYTES", "1"),
+            ("SMI_DMA_MIN_BYTES", "0"),
             ("SMI_SPIN", "-1"),
             ("SMI_SPIN", "200"),
             ("SMI_JOIN_TIMEOUT", "0"),

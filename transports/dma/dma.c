@@ -6,18 +6,39 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+/* Below this, a system call for each piece is slower than the link. */
+#define MIN_PIECE_BYTES ((size_t)128 << 10)
+
 enum { MIN_BYTES, MIN_POSTED_BYTES, SHARE };
 
 static const struct smi_setting settings[] = {
-    [MIN_BYTES] = {"SMI_DMA_MIN_BYTES", SMI_SETTING_BYTES, "32M",
-                   "The smallest buffer that a waiting sender offers for a direct copy", 0, 0,
-                   NULL},
+    [MIN_BYTES] = {"SMI_DMA_MIN_BYTES", SMI_SETTING_BYTES, "",
+                   "The smallest buffer that a waiting sender offers for a direct copy. Unset "
+                   "means 3M on a CPU with AMX, and otherwise 32M",
+                   1, STATE_TAKEN, NULL},
     [MIN_POSTED_BYTES] = {"SMI_DMA_MIN_POSTED_BYTES", SMI_SETTING_BYTES, "256K",
                           "The same for a posted buffer", 0, 0, NULL},
     [SHARE] = {"SMI_DMA_SHARE", SMI_SETTING_SWITCH, "on",
                "Let a waiting sender do half of a direct copy into this rank", 0, 0, NULL},
     {0},
 };
+
+/* AMX marks the Xeons from Sapphire Rapids on. Their cores copy slowly from the shared cache, so
+ * half a copy each beats a whole one each, once a buffer is too large for a ring. */
+static size_t usual_min_bytes(void)
+{
+#ifdef __x86_64__
+    const unsigned amx_tile = 1U << 24;
+    unsigned leaf[4];
+    if (__get_cpuid_count(7, 0, &leaf[0], &leaf[1], &leaf[2], &leaf[3]) && leaf[3] & amx_tile)
+        return (size_t)3 << 20;
+#endif
+    return (size_t)32 << 20;
+}
 
 static smi_status start(const struct smi_host *host, void **state, char *note, size_t note_size)
 {
@@ -30,7 +51,9 @@ static smi_status start(const struct smi_host *host, void **state, char *note, s
     pthread_mutex_init(&dma->mutex, NULL);
     /* Chosen without pio, it takes every buffer that it can. */
     if (host->chosen(host, "pio")) {
-        dma->thresholds[false] = host->setting(&settings[MIN_BYTES]);
+        size_t min_bytes = host->setting(&settings[MIN_BYTES]);
+        dma->thresholds[false] = min_bytes ? min_bytes : usual_min_bytes();
+        dma->min_piece_bytes = MIN_PIECE_BYTES;
         dma->thresholds[true] = host->setting(&settings[MIN_POSTED_BYTES]);
     }
     /* Even if it is refused here, offers from other ranks have to be answered. */
