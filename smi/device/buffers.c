@@ -229,12 +229,8 @@ static smi_status move_now(struct stream *stream, const void *items, size_t n, s
         transfer.patient = stream->timeout_ns == SMI_FOREVER;
         if (!(status = posts_first(stream, ops, stream->timeout_ns)))
             status = run_call(stream, step, ops->leave, &transfer, stream->timeout_ns);
-        if (status && stream->end.sending && !stream->posts.lent) {
-            end_enter(&stream->end);
-            outbound_withdraw((struct smi_tx *)stream, &transfer);
-            ops->leave(stream);
-            status = transfer.bytes && !rest_of(&transfer) ? SMI_OK : status;
-        }
+        if (status && stream->end.sending && !stream->posts.lent)
+            status = send_take_back((struct smi_tx *)stream, step, &transfer, status);
         drop(stream, transfer.mover);
     }
     if (done)

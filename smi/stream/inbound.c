@@ -135,6 +135,7 @@ static smi_status read_offer(struct smi_rx *in, bool arm)
         return inbound_corrupt(in, "a bad offer");
     in->offer.transport[sizeof in->offer.transport - 1] = '\0';
     in->fetched = 0;
+    in->fetched_little = false;
     in->phase = PHASE_OFFER;
     return SMI_OK;
 }
@@ -173,7 +174,9 @@ smi_status inbound_fetch(struct smi_rx *in, struct transfer *transfer, bool arm)
         return inbound_corrupt(in, "an offer from a transport that this rank lacks");
     /* On this host it is the caller who copies, and a quota bounds that. */
     size_t most = transfer && transfer->quota && !stream->far ? transfer->quota : MAX_FETCH_BYTES;
-    return inbound_fetch_with(in, transfer, direct, MIN_FETCH_BYTES, most, arm);
+    bool takes_all = !transports->direct[stream->far].thresholds[true];
+    size_t least = in->fetched_little && !takes_all ? LONG_FETCH_BYTES : MIN_FETCH_BYTES;
+    return inbound_fetch_with(in, transfer, direct, least, most, arm);
 }
 
 smi_status inbound_fetch_with(struct smi_rx *in, struct transfer *transfer, struct direct direct,
@@ -199,6 +202,7 @@ smi_status inbound_fetch_with(struct smi_rx *in, struct transfer *transfer, stru
     if (status || !wanted)
         return status == SMI_END ? SMI_OK : status;
     in->fetched += bytes;
+    in->fetched_little = bytes < LONG_FETCH_BYTES;
     transfer->moved += bytes;
     inbound_took_items(in, bytes);
     COUNTER_ADD(&stream->direct_bytes, bytes);

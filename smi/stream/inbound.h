@@ -9,6 +9,8 @@
 /* A fetch cannot be interrupted, and a small one costs more than the link would. */
 #define MAX_FETCH_BYTES ((size_t)32 << 20)
 #define MIN_FETCH_BYTES ((size_t)4 << 10)
+/* Shorter fetches are worthwhile only between long ones, as for a header or a wait set's look. */
+#define LONG_FETCH_BYTES ((size_t)128 << 10)
 
 /* Steps over bytes of the view. The sender gets them back at the next release. */
 ALWAYS_INLINE void inbound_advance(struct smi_rx *in, size_t bytes)

@@ -227,6 +227,7 @@ struct smi_rx {
     enum cause discard_cause;
     struct wire_offer offer;
     size_t fetched;
+    bool fetched_little;                /* the last time */
     bool fetching;                      /* more is on its way into a posted buffer */
     _Atomic(struct arrival *) arrivals; /* its next links; under the hub's mutex */
     struct arrival *last_arrival;

@@ -1,8 +1,6 @@
 /* Many items at once, waiting or posted. */
 #include "check.h"
 
-#define HEADER_BYTES 4096
-
 static void expect_direct_copies(smi_comm *world, int port, bool sending)
 {
     const char *direct = getenv("TEST_DIRECT");
@@ -31,8 +29,9 @@ static void a_large_buffer_takes_the_chosen_path(smi_comm *world)
     expect_direct_copies(world, 0, rank == 0);
 }
 
-/* The first of its pops is short, as for a header. Gives the bytes that were copied directly. */
-static uint64_t pop_a_posted_buffer(smi_comm *world, int port, size_t bytes, size_t piece)
+/* Pops pieces of two sizes in turn. Gives the bytes that were copied directly. */
+static uint64_t pop_a_posted_buffer(smi_comm *world, int port, size_t bytes, size_t one,
+                                    size_t other)
 {
     unsigned char *buffer = rank == 0 ? payload(bytes, 1) : poisoned(bytes);
     if (rank == 0) {
@@ -42,8 +41,10 @@ static uint64_t pop_a_posted_buffer(smi_comm *world, int port, size_t bytes, siz
     }
     else {
         smi_rx *rx = open_recv(world, 0, port, SMI_UINT8, bytes);
-        for (size_t at = 0, n = HEADER_BYTES; at < bytes; at += n, n = piece)
-            OK(smi_pop_n(rx, buffer + at, n, NULL));
+        for (size_t at = 0; at < bytes; at += one + other) {
+            OK(smi_pop_n(rx, buffer + at, one, NULL));
+            OK(smi_pop_n(rx, buffer + at + one, other, NULL));
+        }
         OK(smi_close_recv(rx));
         VERIFY(buffer, bytes, 1, 0);
     }
@@ -51,18 +52,66 @@ static uint64_t pop_a_posted_buffer(smi_comm *world, int port, size_t bytes, siz
     return stats_of(world, !rank, port, rank == 0).direct_bytes;
 }
 
-static void short_pieces_of_a_buffer_take_the_link(smi_comm *world)
+static void two_short_pieces_in_a_row_end_a_direct_copy(smi_comm *world)
 {
-    const size_t bytes = HEADER_BYTES + 2 * MIB;
+    const size_t header = 4096;
+    const size_t bytes = 16 * (header + MIB / 8);
     const char *direct = getenv("TEST_DIRECT");
-    uint64_t of_long = pop_a_posted_buffer(world, 0, bytes, MIB / 8);
-    uint64_t of_short = pop_a_posted_buffer(world, 1, bytes, MIB / 16);
-    if (!direct || strcmp(direct, "dma") != 0) {
-        EQUAL(of_long + of_short, 0);
+    uint64_t with_headers = pop_a_posted_buffer(world, 0, bytes, header, MIB / 8);
+    uint64_t all_short = pop_a_posted_buffer(world, 1, bytes, header, MIB / 16 - header / 2);
+    if (!direct || strcmp(direct, "dma") != 0) { /* a network declines the first short one */
+        EQUAL(with_headers + all_short, 0);
         return;
     }
-    EQUAL(of_long, bytes);
-    EQUAL(of_short, getenv("SMI_TRANSPORTS") ? bytes : HEADER_BYTES);
+    EQUAL(with_headers, bytes);
+    EQUAL(all_short, getenv("SMI_TRANSPORTS") ? bytes : header);
+}
+
+static void a_push_that_times_out_has_used_its_capacity(smi_comm *world)
+{
+    const size_t bytes = 33 * MIB;
+    smi_options options = options_of(MIB, 0);
+    unsigned char *buffer = rank == 0 ? payload(bytes, 1) : poisoned(bytes);
+    size_t done;
+    if (rank == 0) {
+        smi_tx *tx;
+        OK(smi_open_send(world, 1, 0, SMI_UINT8, SMI_UNBOUNDED, &options, &tx));
+        SAYS(smi_push_n_timed(tx, buffer, bytes, &done, 50 * MS), SMI_ERR_TIMEOUT, "timed out");
+        CHECK(done >= MIB);
+        set_flag(0);
+        OK(smi_close_send(tx));
+        send_word(world, 1, 1, done);
+    }
+    else {
+        await_flag(0);
+        smi_rx *rx = open_recv(world, 0, 0, SMI_UINT8, SMI_UNBOUNDED);
+        GIVES(smi_pop_n(rx, buffer, bytes, &done), SMI_END);
+        EQUAL(done, recv_word(world, 0, 1));
+        VERIFY(buffer, done, 1, 0);
+    }
+    free(buffer);
+}
+
+/* An offer would be withdrawn before any fetch of it could end. */
+static void pushes_with_a_short_timeout_take_the_link(smi_comm *world)
+{
+    const size_t bytes = 33 * MIB;
+    unsigned char *buffer = rank == 0 ? payload(bytes, 1) : poisoned(bytes);
+    if (rank == 0) {
+        smi_tx *tx = open_send(world, 1, 0, SMI_UINT8, bytes);
+        for (size_t at = 0, done; at < bytes; at += done) {
+            smi_status status = smi_push_n_timed(tx, buffer + at, bytes - at, &done, 1000);
+            GIVES(status, at + done < bytes ? SMI_ERR_TIMEOUT : SMI_OK);
+        }
+        OK(smi_close_send(tx));
+    }
+    else {
+        smi_rx *rx = open_recv(world, 0, 0, SMI_UINT8, bytes);
+        OK(smi_pop_n_timed(rx, buffer, bytes, NULL, 100000 * MS));
+        VERIFY(buffer, bytes, 1, 0);
+    }
+    EQUAL(stats_of(world, !rank, 0, rank == 0).direct_bytes, 0);
+    free(buffer);
 }
 
 static void the_two_sides_cut_a_stream_differently(smi_comm *world)
@@ -283,7 +332,9 @@ const struct job_case bulk_cases[] = {
     CASE(a_large_post_moves_in_short_turns, 1, HEAVY),
     CASE(buffers_of_every_size_arrive, 2),
     CASE(a_large_buffer_takes_the_chosen_path, 2, NEEDS_DIRECT),
-    CASE(short_pieces_of_a_buffer_take_the_link, 2, NEEDS_DIRECT),
+    CASE(two_short_pieces_in_a_row_end_a_direct_copy, 2, NEEDS_DIRECT),
+    CASE(a_push_that_times_out_has_used_its_capacity, 2),
+    CASE(pushes_with_a_short_timeout_take_the_link, 2, HEAVY),
     CASE(the_two_sides_cut_a_stream_differently, 2),
     CASE(records_of_a_mebibyte_and_more, 2),
     CASE(done_is_right_on_every_status, 1),

@@ -108,6 +108,7 @@ static void a_timeout_takes_an_offer_back(smi_comm *world)
     for (size_t sent = 0, done; sent < bytes; sent += done) {
         smi_status status = smi_cuda_push_n(tx, buffer + sent, bytes - sent, &done);
         GIVES(status, sent + done < bytes || !flag_is_set(0) ? SMI_ERR_TIMEOUT : SMI_OK);
+        CHECK(sent + done >= 4096); /* the capacity */
         set_flag(0);
     }
 }

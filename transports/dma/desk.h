@@ -58,7 +58,7 @@ struct side {
 struct dma {
     const struct smi_host *host;
     struct identity identity;
-    size_t thresholds[2], min_piece_bytes;
+    size_t thresholds[2];
     bool shares;                       /* it asks senders for help */
     pthread_mutex_t mutex;             /* held to add a side */
     _Atomic(struct side *) sides[][2]; /* by peer: to receive, to send */

@@ -10,9 +10,6 @@
 #include <cpuid.h>
 #endif
 
-/* Below this, a system call for each piece is slower than the link. */
-#define MIN_PIECE_BYTES ((size_t)128 << 10)
-
 enum { MIN_BYTES, MIN_POSTED_BYTES, SHARE };
 
 static const struct smi_setting settings[] = {
@@ -53,7 +50,6 @@ static smi_status start(const struct smi_host *host, void **state, char *note, s
     if (host->chosen(host, "pio")) {
         size_t min_bytes = host->setting(&settings[MIN_BYTES]);
         dma->thresholds[false] = min_bytes ? min_bytes : usual_min_bytes();
-        dma->min_piece_bytes = MIN_PIECE_BYTES;
         dma->thresholds[true] = host->setting(&settings[MIN_POSTED_BYTES]);
     }
     /* Even if it is refused here, offers from other ranks have to be answered. */

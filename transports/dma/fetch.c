@@ -83,9 +83,6 @@ smi_status dma_fetch(void *state, int peer, const struct smi_descriptor *descrip
     smi_status status = desk_begin_turn(dma, peer, descriptor, offset, bytes, &turn);
     if (status)
         return status;
-    /* The first piece may be short: a header, or what a wait set takes to see an item. */
-    if (offset && bytes < dma->min_piece_bytes && offset + bytes < descriptor->words[WORD_BYTES])
-        to = NULL;
     struct copy copy = {{&turn.slot->share, turn.side->peer_pid,
                          descriptor->words[WORD_BUFFER] + offset, to, bytes, ask, gone},
                         turn.side,

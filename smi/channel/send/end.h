@@ -16,6 +16,11 @@ extern const struct post_ops send_post_ops;
 
 void send_leave_watched(struct smi_tx *tx);
 void send_leave_call(struct stream *stream); /* send_leave(), out of line */
+/* After a push has failed with `status`: withdraws its offer. After a timeout, `step` then gives
+ * the link what it has room for, as the capacity promises. Gives SMI_OK if all has gone after all.
+ */
+smi_status send_take_back(struct smi_tx *tx, step_fn *step, struct transfer *transfer,
+                          smi_status status);
 smi_status send_post(struct smi_tx *tx, struct transfer transfer);
 void time_burst(struct smi_tx *tx);
 smi_status past_the_count(struct smi_tx *tx, uint64_t bytes, uint64_t left);

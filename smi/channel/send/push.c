@@ -1,5 +1,6 @@
 /* Pushing, flushing and posting. */
 #include "channel/send/end.h"
+#include "stream/inbound.h"
 
 ALWAYS_INLINE smi_status push_step(struct stream *stream, void *job)
 {
@@ -14,11 +15,26 @@ ALWAYS_INLINE smi_status push_step(struct stream *stream, void *job)
     return status;
 }
 
-COLD static void take_back(struct smi_tx *tx, struct transfer *transfer)
+COLD smi_status send_take_back(struct smi_tx *tx, step_fn *step, struct transfer *transfer,
+                               smi_status status)
 {
     end_enter(&tx->stream.end);
+    bool was_offered = tx->offer;
     outbound_withdraw(tx, transfer);
     send_leave(&tx->stream);
+    if (was_offered && status == SMI_ERR_TIMEOUT && transfer->moved < transfer->bytes) {
+        transfer->direct = false;
+        smi_status linked = run_call(&tx->stream, step, send_leave_call, transfer, NO_WAIT);
+        status = linked == SMI_AGAIN ? status : linked;
+        attend_driver(&tx->stream);
+    }
+    return transfer->bytes && transfer->moved == transfer->bytes ? SMI_OK : status;
+}
+
+/* A fetch that the deadline overtakes is wasted, so there has to be time for one at 2 GB/s. */
+ALWAYS_INLINE bool has_time_to_offer(size_t bytes, uint64_t timeout_ns)
+{
+    return timeout_ns != NO_WAIT && timeout_ns >= min_u64(bytes, MAX_FETCH_BYTES) / 2;
 }
 
 static smi_status push(struct smi_tx *tx, struct transfer *transfer, uint64_t timeout_ns)
@@ -26,16 +42,11 @@ static smi_status push(struct smi_tx *tx, struct transfer *transfer, uint64_t ti
     smi_status status = posts_first(&tx->stream, &send_post_ops, timeout_ns);
     if (UNLIKELY(status))
         return status;
-    transfer->direct = timeout_ns != NO_WAIT;
+    transfer->direct = has_time_to_offer(transfer->bytes, timeout_ns);
     status = run_call(&tx->stream, push_step, send_leave, transfer, timeout_ns);
     if (LIKELY(!status))
         attend_driver(&tx->stream);
-    if (UNLIKELY(status > SMI_AGAIN)) {
-        take_back(tx, transfer);
-        if (transfer->moved == transfer->bytes && transfer->bytes)
-            return SMI_OK; /* the receiver fetched the rest at the last moment */
-    }
-    return status;
+    return UNLIKELY(status > SMI_AGAIN) ? send_take_back(tx, push_step, transfer, status) : status;
 }
 
 __attribute__((noinline)) static smi_status push_one_slow(smi_tx *tx, const void *item, size_t size,
