@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import unittest
@@ -95,7 +96,8 @@ class Cluster(Case):
         except subprocess.TimeoutExpired:
             status = "none"
         self.assertEqual(status, 0, self.output.read_text())
-        return self.output.read_text()
+        # Open MPI warns when its agent starts before it has got round to setpgid().
+        return re.sub(r"(?m)^.* plm:\w+: Warning: setpgid.*\n", "", self.output.read_text())
 
     def job(self, *arguments, **settings):
         return self.finish(self.launch(*arguments, **settings))

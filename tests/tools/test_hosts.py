@@ -44,7 +44,7 @@ class ThreeHosts(Cluster):
             paths, {(0, 1): "pio", (1, 2): far, (2, 3): "pio", (3, 4): far, (4, 0): far}
         )
         self.assertEqual(output.count("done"), 5)
-        self.assertEqual(len(output.splitlines()), 15, "something else wrote to the output")
+        self.assertEqual(len(output.splitlines()), 15, output)
 
     def test_smi_ping_tells_hosts_apart(self):
         paths = json.loads(self.job((2, 1), "smi-ping --json"))["paths"]
