@@ -49,8 +49,10 @@ static void pass_round(struct lane *lane, smi_comm *comm, uint64_t dice)
     int source = (rank + size - step) % size;
     int port = (int)(lane->rounds * 40503 % (SMI_MAX_PORT + 1));
     size_t n = (dice >> 8) % ((size_t)1 << (dice >> 32) % 19);
-    bool itemwise = n <= 8192 && dice >> 40 & 1;
-    smi_options options = {.capacity = itemwise ? n : 0};
+    /* A port keeps its largest capacity, so a new one in each round would make links ever larger.
+     */
+    smi_options options = {.capacity = port % 8 ? 512 : (size_t)1024 << port / 8 % 4};
+    bool itemwise = n <= options.capacity && dice >> 40 & 1;
     smi_envelope got;
     smi_tx *tx = NULL;
     for (size_t i = 0; i < n; i++)
