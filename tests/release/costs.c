@@ -4,10 +4,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #define RUN 65536 /* items that are pushed before any is popped */
 
 static smi_comm *world;
+
+/* Time stands still, far in the future. The library stops batching for a sender that pauses, so the
+ * counts would otherwise depend on the machine's load. */
+__attribute__((visibility("default"))) int clock_gettime(clockid_t clock_id, struct timespec *tp)
+{
+    (void)clock_id;
+    *tp = (struct timespec){.tv_sec = 1000000000};
+    return 0;
+}
 
 static void check(smi_status status)
 {
