@@ -90,14 +90,17 @@ class Cluster(Case):
                 cwd=self.folder,
             )
 
+    def said(self):
+        """The output so far, without Open MPI's warning that its agent was quicker to start."""
+        return re.sub(r"(?m)^.* plm:\w+: Warning: setpgid.*\n?", "", self.output.read_text())
+
     def finish(self, job):
         try:
             status = job.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             status = "none"
         self.assertEqual(status, 0, self.output.read_text())
-        # Open MPI warns when its agent starts before it has got round to setpgid().
-        return re.sub(r"(?m)^.* plm:\w+: Warning: setpgid.*\n", "", self.output.read_text())
+        return self.said()
 
     def job(self, *arguments, **settings):
         return self.finish(self.launch(*arguments, **settings))

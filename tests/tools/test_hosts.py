@@ -86,7 +86,7 @@ class ThreeHosts(Cluster):
     def test_a_cut_link_is_reported_idle_or_sending(self):
         for items in 0, 100, 1 << 20:
             job = self.launch((1, 1), f"traveller cut {items}", SMI_PEER_TIMEOUT="2s")
-            eventually(lambda: self.output.read_text().count("ready") == 2)
+            eventually(lambda: self.said().count("ready") == 2)
             self.switch("link set data2 nomaster")
             try:
                 output = self.finish(job)
@@ -100,10 +100,10 @@ class ThreeHosts(Cluster):
     def test_a_link_that_heals_after_the_loss_does_no_harm(self):
         for _ in range(3):
             job = self.launch((1, 1), f"traveller cut {1 << 20}", SMI_PEER_TIMEOUT="1s", LINGER="1")
-            eventually(lambda: self.output.read_text().count("ready") == 2)
+            eventually(lambda: self.said().count("ready") == 2)
             self.switch("link set data2 nomaster")
             try:
-                eventually(lambda: "failed" in self.output.read_text())
+                eventually(lambda: "failed" in self.said())
             finally:
                 self.switch("link set data2 master data")
             self.assertEqual(self.finish(job).count("SMI_ERR_PEER_LOST"), 2)
