@@ -226,6 +226,7 @@ static smi_status move_now(struct stream *stream, const void *items, size_t n, s
     smi_status status = prepare(stream, items, n, NULL, &transfer);
     if (!status) {
         const struct post_ops *ops = device_post_ops(stream);
+        transfer.direct &= has_time_to_offer(transfer.bytes, stream->timeout_ns);
         transfer.patient = stream->timeout_ns == SMI_FOREVER;
         if (!(status = posts_first(stream, ops, stream->timeout_ns)))
             status = run_call(stream, step, ops->leave, &transfer, stream->timeout_ns);

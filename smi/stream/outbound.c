@@ -204,16 +204,31 @@ static const struct direct *direct_for(const struct smi_tx *tx)
     return &tx->stream.world->transports.direct[tx->stream.far];
 }
 
+/* Offers that are withdrawn unread must not pile up, as each takes room and a mark. */
+static smi_status look_for_withdrawn(struct smi_tx *tx)
+{
+    size_t room;
+    smi_status status = outbound_room(tx, &room);
+    if (!status && (!tx->stream.link || LOAD_RELAXED(&tx->stream.position) - tx->withdrawn_at >=
+                                            tx->stream.link->bytes - room))
+        tx->withdrawn_at = 0;
+    return status;
+}
+
 static smi_status make_offer(struct smi_tx *tx, struct transfer *transfer,
                              const struct direct *direct, size_t most)
 {
     struct wire_offer wire = {.bytes = min_u64(transfer->bytes - transfer->moved, most)};
-    smi_status status = outbound_renew(tx, sizeof wire, SPARE_MARKS + 1);
+    smi_status status = tx->withdrawn_at ? look_for_withdrawn(tx) : SMI_OK;
+    if (!status && !tx->withdrawn_at)
+        status = outbound_renew(tx, sizeof wire, SPARE_MARKS + 1);
     if (status)
         return status;
     transfer->direct = false; /* what the receiver does not fetch takes the link */
-    tx->offer = direct->ops->offer(direct->state, tx->stream.end.peer,
-                                   transfer->data + transfer->moved, wire.bytes, &wire.descriptor);
+    if (!tx->withdrawn_at)
+        tx->offer =
+            direct->ops->offer(direct->state, tx->stream.end.peer, transfer->data + transfer->moved,
+                               wire.bytes, &wire.descriptor);
     tx->offered = tx->offer ? wire.bytes : 0;
     tx->taken = 0;
     if (!tx->offer)
@@ -253,8 +268,11 @@ static bool settle(struct smi_tx *tx, struct transfer *transfer, bool withdraw)
 
 void outbound_withdraw(struct smi_tx *tx, struct transfer *transfer)
 {
-    if (tx->offer)
-        settle(tx, transfer, true);
+    if (!tx->offer)
+        return;
+    settle(tx, transfer, true);
+    if (!tx->taken)
+        tx->withdrawn_at = LOAD_RELAXED(&tx->stream.position);
 }
 
 smi_status outbound_offer(struct smi_tx *tx, struct transfer *transfer, const struct direct *direct,

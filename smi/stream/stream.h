@@ -195,6 +195,7 @@ struct smi_tx {
     struct smi_offer *offer;
     struct direct offered_by;
     size_t offered, taken;
+    uint64_t withdrawn_at; /* the position after an offer that may still be unread, or 0 */
 };
 
 enum phase { PHASE_HEADER, PHASE_PADDING, PHASE_ITEMS, PHASE_DESCRIPTOR, PHASE_OFFER };

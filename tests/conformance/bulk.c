@@ -92,6 +92,69 @@ static void a_push_that_times_out_has_used_its_capacity(smi_comm *world)
     free(buffer);
 }
 
+static void interrupted_pushes_leave_the_capacity_free(smi_comm *world)
+{
+    const size_t bytes = 33 * MIB;
+    const size_t capacity = 4096;
+    unsigned char *buffer = rank == 0 ? payload(bytes, 1) : poisoned(bytes);
+    size_t sent = 0;
+    size_t done;
+    if (rank == 0) {
+        smi_tx *tx = open_send(world, 1, 0, SMI_UINT8, SMI_UNBOUNDED);
+        for (int i = 0; i < 5000; i++, sent += done) {
+            smi_interrupt();
+            GIVES(smi_push_n(tx, buffer + sent, bytes - sent, &done), SMI_ERR_INTERRUPTED);
+        }
+        GIVES(smi_push_n_timed(tx, buffer + sent, bytes - sent, &done, 20 * MS), SMI_ERR_TIMEOUT);
+        sent += done;
+        CHECK(sent >= capacity);
+        set_flag(0);
+        OK(smi_close_send(tx));
+        send_word(world, 1, 1, sent);
+    }
+    else {
+        await_flag(0);
+        smi_rx *rx = open_recv(world, 0, 0, SMI_UINT8, SMI_UNBOUNDED);
+        GIVES(smi_pop_n(rx, buffer, bytes, &done), SMI_END);
+        EQUAL(done, recv_word(world, 0, 1));
+        VERIFY(buffer, done, 1, 0);
+    }
+    free(buffer);
+}
+
+/* A full link of large items still has room for many offers. */
+static void pushes_that_timed_out_take_no_room(smi_comm *world)
+{
+    const size_t size = 88000;
+    const size_t n = 64;
+    unsigned char *buffer = payload(n * size, 1);
+    if (rank == 0) {
+        smi_tx *tx = open_send(world, 1, 0, SMI_RECORD(size), SMI_UNBOUNDED);
+        size_t sent = 0;
+        size_t done;
+        for (int i = 0; i < 50; i++, sent += done)
+            (void)smi_push_n_timed(tx, buffer + sent * size, 8, &done, MS);
+        smi_stats before = stats_of(world, 1, 0, true);
+        for (int i = 0; i < 50; i++, sent += done)
+            (void)smi_push_n_timed(tx, buffer + sent * size, 8, &done, MS);
+        smi_stats after = stats_of(world, 1, 0, true);
+        EQUAL(after.position - after.bytes, before.position - before.bytes);
+        set_flag(0);
+        OK(smi_close_send(tx));
+        send_word(world, 1, 1, sent);
+    }
+    else {
+        size_t done;
+        memset(buffer, 0, n * size);
+        await_flag(0);
+        smi_rx *rx = open_recv(world, 0, 0, SMI_RECORD(size), SMI_UNBOUNDED);
+        GIVES(smi_pop_n(rx, buffer, n, &done), SMI_END);
+        EQUAL(done, recv_word(world, 0, 1));
+        VERIFY(buffer, done * size, 1, 0);
+    }
+    free(buffer);
+}
+
 /* An offer would be withdrawn before any fetch of it could end. */
 static void pushes_with_a_short_timeout_take_the_link(smi_comm *world)
 {
@@ -334,6 +397,8 @@ const struct job_case bulk_cases[] = {
     CASE(a_large_buffer_takes_the_chosen_path, 2, NEEDS_DIRECT),
     CASE(two_short_pieces_in_a_row_end_a_direct_copy, 2, NEEDS_DIRECT),
     CASE(a_push_that_times_out_has_used_its_capacity, 2),
+    CASE(interrupted_pushes_leave_the_capacity_free, 2),
+    CASE(pushes_that_timed_out_take_no_room, 2),
     CASE(pushes_with_a_short_timeout_take_the_link, 2, HEAVY),
     CASE(the_two_sides_cut_a_stream_differently, 2),
     CASE(records_of_a_mebibyte_and_more, 2),

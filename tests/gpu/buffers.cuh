@@ -113,6 +113,27 @@ static void a_timeout_takes_an_offer_back(smi_comm *world)
     }
 }
 
+static void a_short_timeout_makes_no_offer(smi_comm *world)
+{
+    const size_t bytes = 12 * MIB;
+    byte *buffer = on_device(bytes_of(bytes, rank ? 99 : 1));
+    smi_options options = options_of(0, 1000);
+    smi_tx *tx;
+    if (rank) {
+        OK(smi_cuda_pop_n(open_recv(world, 0, 0, SMI_UINT8, bytes), buffer, bytes, nullptr));
+        VERIFY(from_device(buffer, bytes).data(), bytes, 1, 0);
+        return;
+    }
+    OK(smi_open_send(world, 1, 0, SMI_UINT8, bytes, &options, &tx));
+    for (size_t sent = 0, done; sent < bytes; sent += done) {
+        smi_status status = smi_cuda_push_n(tx, buffer + sent, bytes - sent, &done);
+        GIVES(status, sent + done < bytes ? SMI_ERR_TIMEOUT : SMI_OK);
+    }
+    smi_stats stats = stats_of(world, 1, 0, true);
+    EQUAL(stats.direct_bytes, 0);
+    CHECK(stats.position < bytes + 512); /* a header, and the padding between links */
+}
+
 static __global__ void add_to_all(uint64_t *words, size_t count, uint64_t amount)
 {
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
@@ -199,6 +220,7 @@ static const job_case buffer_cases[] = {
     CASE(posts_to_a_neighbour_hold_up_no_other, 3, 0, "DOUBLE_GUARD=1"),
     CASE(a_record_may_exceed_the_stage_and_the_slots, 2, 0, "DOUBLE_GUARD=1"),
     CASE(a_timeout_takes_an_offer_back, 2, 0, "DOUBLE_GUARD=1"),
+    CASE(a_short_timeout_makes_no_offer, 2),
     CASE(enqueued_buffers_keep_the_streams_order, 2),
     CASE(a_stream_goes_on_after_a_failure_or_an_abort, 2),
     CASE(bad_buffers_are_refused, 1),

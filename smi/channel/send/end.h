@@ -4,6 +4,7 @@
 
 #include "channel/posts.h"
 #include "host/life.h"
+#include "stream/inbound.h"
 #include "stream/outbound.h"
 
 /* On a host, a call that brings this much is its own batch. With less, the reader stays on the
@@ -71,6 +72,12 @@ ALWAYS_INLINE smi_status can_send(struct smi_tx *tx)
     if (UNLIKELY(life_ended(tx->stream.end.peer_life)) && !tx->offer)
         return stream_fail(&tx->stream, outbound_check(tx));
     return SMI_OK;
+}
+
+/* A fetch that the deadline overtakes is wasted, so there has to be time for one at 2 GB/s. */
+ALWAYS_INLINE bool has_time_to_offer(size_t bytes, uint64_t timeout_ns)
+{
+    return timeout_ns != NO_WAIT && timeout_ns >= min_u64(bytes, MAX_FETCH_BYTES) / 2;
 }
 
 ALWAYS_INLINE smi_status write_items(struct smi_tx *tx, struct transfer *transfer)

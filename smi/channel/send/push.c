@@ -1,6 +1,5 @@
 /* Pushing, flushing and posting. */
 #include "channel/send/end.h"
-#include "stream/inbound.h"
 
 ALWAYS_INLINE smi_status push_step(struct stream *stream, void *job)
 {
@@ -19,22 +18,16 @@ COLD smi_status send_take_back(struct smi_tx *tx, step_fn *step, struct transfer
                                smi_status status)
 {
     end_enter(&tx->stream.end);
-    bool was_offered = tx->offer;
+    bool wanted_a_fetch = tx->offer || transfer->direct; /* an offer may have lacked a mark */
     outbound_withdraw(tx, transfer);
     send_leave(&tx->stream);
-    if (was_offered && status == SMI_ERR_TIMEOUT && transfer->moved < transfer->bytes) {
+    if (wanted_a_fetch && status == SMI_ERR_TIMEOUT && transfer->moved < transfer->bytes) {
         transfer->direct = false;
         smi_status linked = run_call(&tx->stream, step, send_leave_call, transfer, NO_WAIT);
         status = linked == SMI_AGAIN ? status : linked;
         attend_driver(&tx->stream);
     }
     return transfer->bytes && transfer->moved == transfer->bytes ? SMI_OK : status;
-}
-
-/* A fetch that the deadline overtakes is wasted, so there has to be time for one at 2 GB/s. */
-ALWAYS_INLINE bool has_time_to_offer(size_t bytes, uint64_t timeout_ns)
-{
-    return timeout_ns != NO_WAIT && timeout_ns >= min_u64(bytes, MAX_FETCH_BYTES) / 2;
 }
 
 static smi_status push(struct smi_tx *tx, struct transfer *transfer, uint64_t timeout_ns)
