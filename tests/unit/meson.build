@@ -1,5 +1,6 @@
 test('parsers', executable('unit-parse', 'parse.c', dependencies: smi_internals), suite: 'unit')
 test('trees', executable('unit-trees', 'trees.c', dependencies: smi_internals), suite: 'unit')
+test('choice of stores', executable('unit-stores', 'stores.c', dependencies: smi_internals), suite: 'unit')
 test('detector', executable('unit-detector', 'detector.c', c_args: test_args, dependencies: smi_internals), args: meson.current_source_dir() / 'series', suite: 'unit')
 if jansson.found()
   test('blame', executable('unit-blame', 'blame.c', blaming, c_args: test_args, dependencies: reporting), suite: 'unit')

@@ -11,7 +11,19 @@ static uint64_t now_ns(void)
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-static void learn(struct store_choice *choice, bool streaming, uint64_t cost)
+/* Streaming slows the reader, and the cached trials after it. So between near cores it can seem 3
+ * times as quick and still lose, while between chiplets it seems 8 times or more. On Zen 3 it seems
+ * level between near cores, but only 2.5 to 4.5 times as quick between chiplets. */
+unsigned store_margin(void)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f")) /* before Zen 4 */
+        return 2;
+#endif
+    return 4;
+}
+
+void store_learn(struct store_choice *choice, bool streaming, uint64_t cost, unsigned margin)
 {
     uint64_t known = choice->cost[streaming];
     /* A copy that was interrupted moves the estimate only so far. */
@@ -19,9 +31,7 @@ static void learn(struct store_choice *choice, bool streaming, uint64_t cost)
     cost = cost < most ? cost : most;
     cost = known ? (3 * known + cost) / 4 : cost;
     choice->cost[streaming] = (uint32_t)cost;
-    /* Streaming slows the reader, and the cached trials after it. Between near cores it seems up to
-     * 3 times as quick and still loses; between chiplets it seems 8 times or more. */
-    choice->streaming = choice->cost[true] && choice->cost[true] < choice->cost[false] / 4;
+    choice->streaming = choice->cost[true] && choice->cost[true] < choice->cost[false] / margin;
 }
 
 void store_chosen(struct store_choice *choice, const struct kernel *kernel, unsigned stores,
@@ -37,7 +47,7 @@ void store_chosen(struct store_choice *choice, const struct kernel *kernel, unsi
     uint64_t start = timed ? now_ns() : 0;
     (streaming ? kernel->streaming : kernel->cached)(to, from, bytes);
     if (timed)
-        learn(choice, streaming, ((now_ns() - start) << 20) / bytes);
+        store_learn(choice, streaming, ((now_ns() - start) << 20) / bytes, store_margin());
 }
 
 bool store_would_stream(struct store_choice *choice, unsigned stores)

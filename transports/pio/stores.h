@@ -22,6 +22,11 @@ struct store_choice {
     bool streaming;
 };
 
+/* How many times as quick streaming has to seem on this CPU before it is chosen. */
+unsigned store_margin(void);
+/* Takes in the cost of one timed copy, and chooses again. */
+void store_learn(struct store_choice *choice, bool streaming, uint64_t cost, unsigned margin);
+
 /* Copies with the `stores` named, which for STORES_AUTO are those that have been faster. */
 void store_chosen(struct store_choice *choice, const struct kernel *kernel, unsigned stores,
                   void *to, const void *from, size_t bytes);
