@@ -199,8 +199,9 @@ SMI_API smi_status smi_flush(smi_tx *tx);
 /* ---- Many items ----
  * `done` may be NULL and is right on every status. A pop that the channel's end cuts short gives
  * SMI_END. The try forms move what they can, and give SMI_AGAIN unless that was all. A timeout
- * bounds waiting, not copying: a call goes on while its peer keeps up. A pop may overwrite all of
- * its buffer, and what lies past `done` means nothing. */
+ * runs from the call's first wait, and progress does not restart it. A call that is busy copying
+ * can overrun it. A pop may overwrite all of its buffer, and what lies past `done` means nothing.
+ */
 
 SMI_API smi_status smi_push_n(smi_tx *tx, const void *items, size_t n, size_t *done);
 SMI_API smi_status smi_pop_n(smi_rx *rx, void *items, size_t n, size_t *done);

@@ -207,10 +207,10 @@ static const struct direct *direct_for(const struct smi_tx *tx)
 /* Offers that are withdrawn unread must not pile up, as each takes room and a mark. */
 static smi_status look_for_withdrawn(struct smi_tx *tx)
 {
-    size_t room;
-    smi_status status = outbound_room(tx, &room);
+    struct smi_room room;
+    smi_status status = look(tx, 0, &room);
     if (!status && (!tx->stream.link || LOAD_RELAXED(&tx->stream.position) - tx->withdrawn_at >=
-                                            tx->stream.link->bytes - room))
+                                            tx->stream.link->bytes - room.total))
         tx->withdrawn_at = 0;
     return status;
 }

@@ -155,6 +155,59 @@ static void pushes_that_timed_out_take_no_room(smi_comm *world)
     free(buffer);
 }
 
+#ifdef __x86_64__
+/* Commits that much, and gives whether the last two loans were the same private buffer. */
+static bool lends_a_stage(smi_tx *tx, size_t bytes)
+{
+    uintptr_t lines[2] = {0};
+    for (size_t at = 0, n; at < bytes; at += n) {
+        void *loan;
+        OK(smi_reserve(tx, 1, &loan, &n));
+        lines[0] = lines[1];
+        lines[1] = (uintptr_t)loan / 64;
+        memset(loan, 0, n);
+        OK(smi_commit(tx, n));
+    }
+    return lines[0] == lines[1];
+}
+
+static void await_stage(smi_tx *tx)
+{
+    for (int tries = 0; !lends_a_stage(tx, MIB); tries++) /* a nearly full ring lends itself */
+        CHECK(tries < 100);
+}
+
+static void a_withdrawn_offer_does_not_end_staging(smi_comm *world)
+{
+    const size_t bytes = 8 * MIB;
+    unsigned char *buffer = payload(bytes, 1);
+    if (rank == 0) {
+        smi_tx *tx = open_send(world, 1, 0, SMI_UINT8, SMI_UNBOUNDED);
+        lends_a_stage(tx, bytes); /* for the ring to grow */
+        await_stage(tx);
+        OK(smi_close_send(tx));
+        await_flag(0);
+        tx = open_send(world, 1, 0, SMI_UINT8, SMI_UNBOUNDED);
+        GIVES(smi_push_n_timed(tx, buffer, bytes, NULL, 20 * MS), SMI_ERR_TIMEOUT);
+        set_flag(1);
+        OK(smi_push_n(tx, buffer, bytes, NULL));
+        await_stage(tx);
+        OK(smi_close_send(tx));
+    }
+    for (int channel = 0; rank == 1 && channel < 2; channel++) {
+        smi_rx *rx = open_recv(world, 0, 0, SMI_UINT8, SMI_UNBOUNDED);
+        smi_status status = SMI_OK;
+        while (!status)
+            status = smi_pop_n(rx, buffer, bytes, NULL);
+        GIVES(status, SMI_END);
+        OK(smi_close_recv(rx));
+        set_flag(0);
+        await_flag(1);
+    }
+    free(buffer);
+}
+#endif
+
 /* An offer would be withdrawn before any fetch of it could end. */
 static void pushes_with_a_short_timeout_take_the_link(smi_comm *world)
 {
@@ -399,6 +452,10 @@ const struct job_case bulk_cases[] = {
     CASE(a_push_that_times_out_has_used_its_capacity, 2),
     CASE(interrupted_pushes_leave_the_capacity_free, 2),
     CASE(pushes_that_timed_out_take_no_room, 2),
+#ifdef __x86_64__
+    CASE(a_withdrawn_offer_does_not_end_staging, 2, HEAVY | SHARED_MEMORY | NEEDS_DIRECT,
+         "SMI_PIO_STORES=streaming SMI_DMA_MIN_BYTES=1M"),
+#endif
     CASE(pushes_with_a_short_timeout_take_the_link, 2, HEAVY),
     CASE(the_two_sides_cut_a_stream_differently, 2),
     CASE(records_of_a_mebibyte_and_more, 2),
