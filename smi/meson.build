@@ -6,6 +6,7 @@ core_sources = files(
   'base/os.c',
   'base/parse.c',
   'base/profile.c',
+  'base/reserve.c',
   'base/settings.c',
   'base/status.c',
   'base/types.c',

@@ -74,6 +74,11 @@ struct smi_host {
     smi_status (*attach_region)(const struct smi_host *host, uint64_t handle,
                                 struct smi_region *region);
     void (*detach_region)(const struct smi_host *host, int peer, struct smi_region *region);
+
+    /* As malloc and free, for the short-lived records of messages. These draw on a reserve when
+     * the heap is exhausted, so that a shortage loses no message. */
+    void *(*reserve_malloc)(size_t bytes);
+    void (*reserve_free)(void *memory);
 };
 
 /* ---- Links ----

@@ -1,6 +1,7 @@
 #include "world/services.h"
 
 #include "base/error.h"
+#include "base/reserve.h"
 #include "base/settings.h"
 #include "host/bell.h"
 #include "host/life.h"
@@ -68,5 +69,7 @@ struct smi_host host_services(int rank, int size)
                              .wake = wake,
                              .create_region = create_region,
                              .attach_region = attach_region,
-                             .detach_region = detach_region};
+                             .detach_region = detach_region,
+                             .reserve_malloc = reserve_malloc,
+                             .reserve_free = reserve_free};
 }
