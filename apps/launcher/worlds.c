@@ -99,6 +99,7 @@ int worlds_note_exit(struct worlds *worlds, int rank)
         uint32_t peer = atomic_load(&board->slots[rank].lost_peer) - 1;
         if (peer < (uint32_t)worlds->size)
             lost = (int)peer;
+        life_sweep(board, -1);
         /* Otherwise the rank is a process that this one started, and is still there. */
         if (!atomic_load(&life->owner) || life_ended(life))
             life_declare(board, -1, rank, RANK_LOST);

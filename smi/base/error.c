@@ -1,9 +1,12 @@
 #include "base/error.h"
 
+#include "base/os.h"
+
 #include <errno.h>
+#include <limits.h>
 #include <stdarg.h>
-#include <stdbool.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static _Thread_local struct {
     char *diversion;
@@ -20,6 +23,25 @@ char *error_divert(char *buffer)
     char *before = errors.diversion;
     errors.diversion = buffer;
     return before;
+}
+
+bool error_is_diverted(void)
+{
+    return errors.diversion != NULL;
+}
+
+void warn(const char *format, ...)
+{
+    DEFER_CANCELLATION;
+    char text[PIPE_BUF] = "smi: ";
+    size_t length = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + length, sizeof text - length, format, arguments);
+    va_end(arguments);
+    length = strlen(text);
+    text[length] = '\n';
+    (void)!write(STDERR_FILENO, text, length + 1);
 }
 
 smi_status fail(smi_status status, const char *format, ...)

@@ -3,6 +3,7 @@
 #define SMI_BASE_ERROR_H
 
 #include <smi/smi.h>
+#include <stdbool.h>
 
 #define ERROR_BYTES 512
 
@@ -13,10 +14,14 @@ smi_status fail(smi_status status, const char *format, ...)
 /* The same after a failed system call: appends errno's text, and picks the status from it. */
 smi_status fail_errno(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 
+/* Writes "smi: ", the text and a newline to stderr, in one piece. It takes no lock. */
+void warn(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
+
 char *error_text(void);
 
 /* Keeps this thread's explanations in `buffer`, or for NULL in their usual place. Gives the last
  * such choice. */
 char *error_divert(char *buffer);
+bool error_is_diverted(void);
 
 #endif

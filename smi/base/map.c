@@ -39,9 +39,15 @@ struct map_node *map_find(const struct map *map, uint64_t key)
     return node;
 }
 
+bool map_prepare(struct map *map)
+{
+    return map->bucket_count || grow(map);
+}
+
 bool map_insert(struct map *map, struct map_node *node)
 {
-    if (map->count == map->bucket_count && !grow(map))
+    /* Without memory to grow, the chains merely get longer. */
+    if (map->count >= map->bucket_count && !grow(map) && !map->bucket_count)
         return false;
     chain(map, node);
     map->count++;

@@ -4,9 +4,11 @@
 #include "base/os.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <unistd.h>
 
 /* Otherwise one thread could take another's guest's handlers for the program's. */
 static pthread_mutex_t guest_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -44,10 +46,16 @@ void guest_enter(struct guest *guest)
     sigaltstack(NULL, &guest->stack);
     prctl(PR_GET_NAME, guest->name);
     prctl(PR_SET_NAME, "smi-helper");
+    /* Reads and writes fail on these, as on a closed descriptor. */
+    for (int i = 0; i <= STDERR_FILENO; i++)
+        guest->placeholders[i] = fcntl(i, F_GETFD) < 0 ? open("/", O_PATH | O_CLOEXEC) : -1;
 }
 
 void guest_leave(const struct guest *guest)
 {
+    for (int i = 0; i <= STDERR_FILENO; i++)
+        if (guest->placeholders[i] >= 0 && fcntl(guest->placeholders[i], F_GETFL) & O_PATH)
+            close(guest->placeholders[i]);
     prctl(PR_SET_NAME, guest->name);
     sigaltstack(&guest->stack, NULL);
     for (int signal = 1; signal < (int)COUNT_OF(guest->actions); signal++) {

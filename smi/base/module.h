@@ -11,13 +11,14 @@ void module_folder(char folder[PATH_MAX]); /* the library's own, or "" */
 smi_status module_find(const char *file, const char *symbol, const void **found);
 
 /* Those libraries install signal handlers and start threads as they load and start. Between these
- * two calls that leaves no mark on the program: its handlers are put back, and the threads take no
- * signals and are called "smi-helper". */
+ * two calls that leaves no mark on the program: its handlers are put back, the threads take no
+ * signals and are called "smi-helper", and no descriptor is given the number 0, 1 or 2. */
 struct guest {
     struct sigaction actions[32];
     sigset_t mask;
     stack_t stack;
     char name[16];
+    int placeholders[3]; /* in the places of closed standard streams, or -1 */
 };
 
 void guest_enter(struct guest *guest);

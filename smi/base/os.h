@@ -2,6 +2,7 @@
 #ifndef SMI_BASE_OS_H
 #define SMI_BASE_OS_H
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -50,11 +51,36 @@ static inline void cpu_relax(void)
 #endif
 }
 
+static inline int hold_cancellation(void)
+{
+    int state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+    return state;
+}
+
+static inline void restore_cancellation(const int *state)
+{
+    pthread_setcancelstate(*state, &(int){0});
+}
+
+/* No call of the library is a cancellation point, since the thread may hold a lock or an end. This
+ * defers pthread_cancel() for the rest of a block that makes system calls or runs foreign code. */
+#define DEFER_CANCELLATION                                                                         \
+    __attribute__((cleanup(restore_cancellation), unused)) const int cancel_state =                \
+        hold_cancellation()
+
 uint64_t clock_ns(void);
 uint64_t deadline_after(uint64_t now_ns, uint64_t timeout_ns); /* saturates */
 void sleep_ns(uint64_t duration_ns);
 uint64_t random_u64(void);
 void close_descriptor(int *descriptor); /* unless it is -1, which it then becomes */
+/* Moves a new descriptor off 0, 1 and 2, where the program's stdio would use it. Returns -1, with
+ * errno set, if it was -1 or cannot be moved. */
+int above_stdio(int descriptor);
+void event_signal(int eventfd);
+void event_clear(int eventfd);
+/* Starts a thread that takes no signals, with room for a user's operator. Returns an errno. */
+int start_thread(pthread_t *thread, void *(*run)(void *argument), void *argument);
 
 /* Sleeps while *word == expected, until a wake that shares a bit with `mask`, or the deadline. The
  * word may be in memory that processes share. */

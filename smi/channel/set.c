@@ -187,7 +187,7 @@ static smi_status prepare_for_sleep(smi_set *set, bool empty, smi_ready *ready)
     /* Under the mutex, no other thread is between setting the flag and writing. */
     pthread_mutex_lock(&set->world->hub.mutex);
     if (atomic_exchange(&set->poller.signalled, false))
-        eventfd_read(set->poller.descriptor, &(eventfd_t){0});
+        event_clear(set->poller.descriptor);
     pthread_mutex_unlock(&set->world->hub.mutex);
     if (empty || !find_ready(set, true, ready))
         return empty ? SMI_END : SMI_AGAIN;
@@ -216,7 +216,7 @@ smi_status smi_set_descriptor(smi_set *set, int *descriptor)
     if (status || !descriptor)
         return status ? status : refuse_null("the pointer for the descriptor");
     if (set->poller.descriptor < 0) {
-        int fresh = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        int fresh = above_stdio(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
         if (fresh < 0)
             return fail_errno("cannot create the set's descriptor");
         atomic_fetch_add(&set->world->hub.slot->service_wanted, 1);

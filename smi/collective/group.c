@@ -91,6 +91,7 @@ static smi_status ask_for_hosts(struct world *world, struct hosts *hosts)
 smi_status group_learn_hosts(struct group *group)
 {
     struct world *world = group->lanes->world;
+    DEFER_CANCELLATION;
     struct hosts hosts = {0};
     smi_status status = world->hub.locals ? ask_for_hosts(world, &hosts) : SMI_OK;
     pthread_mutex_lock(&world->hub.mutex);

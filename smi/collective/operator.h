@@ -2,6 +2,7 @@
 #ifndef SMI_COLLECTIVE_OPERATOR_H
 #define SMI_COLLECTIVE_OPERATOR_H
 
+#include "base/os.h"
 #include "collective/kernels.h"
 
 struct combiner {
@@ -36,6 +37,7 @@ static inline void combine(const struct combiner *combiner, void *out, const voi
             combiner->kernel(out, left, right, n);
         return;
     }
+    DEFER_CANCELLATION;
     if (out != left)
         memcpy(out, left, n * item_size);
     combiner->function(out, right, n, combiner->context);

@@ -10,25 +10,31 @@
 #include <errno.h>
 #include <unistd.h>
 
-static bool send_kick(int from, struct address address)
+static bool send_from(int from, struct address address, const void *message, size_t bytes)
 {
-    return sendto(from, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL,
-                  (struct sockaddr *)&address.unix_address, address.length) == 1 ||
+    return sendto(from, message, bytes, MSG_DONTWAIT | MSG_NOSIGNAL,
+                  (struct sockaddr *)&address.unix_address, address.length) >= 0 ||
            errno == ECONNREFUSED;
+}
+
+bool bell_send(const struct board *board, int from, int rank, const void *message, size_t bytes)
+{
+    DEFER_CANCELLATION;
+    struct address address = address_of_bell(board->id, rank);
+    if (from >= 0 && send_from(from, address, message, bytes))
+        return true;
+    /* Datagrams that stopped peers have not read count against the socket that sent them. */
+    int fresh = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool sent = fresh >= 0 && send_from(fresh, address, message, bytes);
+    close_descriptor(&fresh);
+    return sent;
 }
 
 void bell_kick_service(const struct board *board, int from, int rank)
 {
-    if (atomic_exchange(&board->slots[rank].service_kicked, 1))
-        return;
-    struct address address = address_of_bell(board->id, rank);
-    if (from >= 0 && send_kick(from, address))
-        return;
-    /* Kicks that stopped peers have not read count against the socket that sent them. */
-    int fresh = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (fresh < 0 || !send_kick(fresh, address))
+    if (!atomic_exchange(&board->slots[rank].service_kicked, 1) &&
+        !bell_send(board, from, rank, "", 1))
         atomic_store(&board->slots[rank].service_kicked, 0);
-    close_descriptor(&fresh);
 }
 
 void bell_wake_sleepers(struct board_slot *slot, uint32_t mask)

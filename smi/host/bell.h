@@ -13,6 +13,8 @@ static inline uint32_t ticket_mask(uint32_t ticket)
 /* `socket` is any datagram socket, or -1. */
 void bell_ring(const struct board *board, int socket, int rank, uint32_t ticket);
 void bell_kick_service(const struct board *board, int socket, int rank);
+/* Sends a datagram to the rank's service thread. Returns false if there was no room for it. */
+bool bell_send(const struct board *board, int socket, int rank, const void *message, size_t bytes);
 
 /* Sleeps unless the bell has rung since `rings` was read from the slot. */
 void bell_sleep(struct board_slot *slot, uint32_t rings, uint32_t mask, uint64_t deadline_ns);

@@ -30,6 +30,7 @@ static size_t control_bytes(int size)
 
 smi_status board_reserve(int descriptor, uint64_t offset, uint64_t bytes)
 {
+    DEFER_CANCELLATION;
     struct rlimit limit;
     int result = 0;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + bytes > limit.rlim_cur) {
@@ -56,7 +57,7 @@ smi_status board_create(const char *name, int size, bool launched, struct board 
                                   .size = (uint32_t)size,
                                   .launched = launched};
     snprintf(header.name, sizeof header.name, "%s", name);
-    int descriptor = memfd_create("smi", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int descriptor = above_stdio(memfd_create("smi", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (descriptor < 0)
         return fail_errno("cannot create shared memory");
     smi_status status = board_reserve(descriptor, 0, control_bytes(size));

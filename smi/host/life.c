@@ -1,12 +1,17 @@
 #include "host/life.h"
 
 #include "host/bell.h"
+#include "host/socket.h"
 
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+/* In `owner`: the kernel will not mark this life. Nobody waits on the futex, so the bit is free. */
+#define UNMARKED FUTEX_WAITERS
+
 static struct robust_list_head robust_head;
+static bool kernel_marks;
 static struct list holds; /* in the kernel's order; its own pointers are never read back */
 static uint32_t owner_thread;
 
@@ -66,20 +71,24 @@ void life_declare(const struct board *board, int socket, int rank, enum rank_sta
 
 void life_sweep(const struct board *board, int socket)
 {
-    for (int rank = 0; rank < board->size; rank++)
-        if (LOAD_ACQUIRE(&board->lives[rank].owner) & FUTEX_OWNER_DIED)
+    for (int rank = 0; rank < board->size; rank++) {
+        struct board_life *life = &board->lives[rank];
+        uint32_t owner = LOAD_ACQUIRE(&life->owner);
+        if (owner & FUTEX_OWNER_DIED || (owner & UNMARKED && !life_ended(life) &&
+                                         socket_is_unbound(address_of_bell(board->id, rank))))
             life_declare(board, socket, rank, RANK_LOST);
+    }
 }
 
 uint64_t pid_namespace(void)
 {
     struct stat file;
-    return stat("/proc/self/ns/pid", &file) == 0 ? file.st_ino : 0;
+    return stat("/proc/thread-self/ns/pid", &file) == 0 ? file.st_ino : 0;
 }
 
 int open_pidfd(pid_t pid)
 {
-    return (int)syscall(SYS_pidfd_open, pid, 0); /* always close-on-exec */
+    return above_stdio((int)syscall(SYS_pidfd_open, pid, 0)); /* always close-on-exec */
 }
 
 void life_bind_thread(void)
@@ -90,7 +99,7 @@ void life_bind_thread(void)
         (struct robust_list_head){.list = {&robust_head.list},
                                   .futex_offset = (long)offsetof(struct board_life, owner) -
                                                   (long)offsetof(struct board_life, robust_next)};
-    syscall(SYS_set_robust_list, &robust_head, sizeof robust_head);
+    kernel_marks = syscall(SYS_set_robust_list, &robust_head, sizeof robust_head) == 0;
 }
 
 /* The kernel's list entry for a node: one pointer to the next entry. */
@@ -118,6 +127,12 @@ bool life_hold(struct life_hold *hold, struct board_life *life)
     }
     __atomic_store_n(&robust_head.list_op_pending, NULL, __ATOMIC_RELEASE);
     return held;
+}
+
+void life_note_bell(struct life_hold *hold)
+{
+    if (!kernel_marks)
+        atomic_fetch_or(&hold->life->owner, UNMARKED);
 }
 
 void life_release(struct life_hold *hold)

@@ -113,6 +113,7 @@ static smi_status map_region(struct board *board, uint64_t handle, size_t head_b
 
 static void free_range(const struct board *board, uint64_t offset, size_t bytes)
 {
+    DEFER_CANCELLATION;
     (void)!fallocate(board->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset,
                      (off_t)bytes);
 }
@@ -135,6 +136,7 @@ static bool plausible(const struct board *board, uint64_t handle)
 smi_status region_create(struct board *board, int reader, size_t head_bytes, size_t body_bytes,
                          struct smi_region *region)
 {
+    DEFER_CANCELLATION;
     if (head_bytes >= MAX_PART_BYTES || body_bytes >= MAX_PART_BYTES)
         return fail(SMI_ERR_NO_MEMORY, "a shared region holds less than 2 GiB");
     size_t bytes = shape_of(head_bytes, body_bytes).file_bytes;
@@ -157,6 +159,7 @@ smi_status region_create(struct board *board, int reader, size_t head_bytes, siz
 static smi_status read_header(const struct board *board, uint64_t handle,
                               struct region_header *header)
 {
+    DEFER_CANCELLATION;
     if (!plausible(board, handle) ||
         pread(board->descriptor, header, sizeof *header, (off_t)handle) != sizeof *header ||
         header->magic != REGION_MAGIC || header->head_bytes >= MAX_PART_BYTES ||
@@ -225,6 +228,7 @@ smi_status region_pin(struct board *board, int rank, const void *bytes, size_t l
 
 smi_status region_read(struct board *board, uint64_t handle, void *to, size_t most, size_t *length)
 {
+    DEFER_CANCELLATION;
     struct region_header header = {0};
     smi_status status = read_header(board, handle, &header);
     *length = min_u64(header.head_bytes, most);
@@ -236,6 +240,7 @@ smi_status region_read(struct board *board, uint64_t handle, void *to, size_t mo
 
 smi_status region_mail(struct board *board, int reader, uint64_t handle, struct letter *letter)
 {
+    DEFER_CANCELLATION;
     _Atomic uint64_t *mail = &board->slots[reader].mail;
     off_t place = (off_t)(handle + offsetof(struct region_header, letter));
     letter->next = LOAD_RELAXED(mail);

@@ -16,6 +16,7 @@ void roll_decide(const struct board *board, enum verdict verdict, int rank)
 
 void roll_check_losses(const struct board *board)
 {
+    life_sweep(board, -1);
     for (int rank = 0; rank < board->size; rank++)
         if (life_ended(&board->lives[rank]))
             roll_decide(board, VERDICT_LOST, rank);

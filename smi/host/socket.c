@@ -56,7 +56,7 @@ uint64_t socket_realm(void)
     if (file < 0 || read(file, boot, sizeof boot) <= 0)
         gethostname((char *)boot, sizeof boot);
     close_descriptor(&file);
-    stat("/proc/self/ns/net", &network);
+    stat("/proc/thread-self/ns/net", &network);
     uint64_t place = network.st_ino ^ (uint64_t)geteuid() << 32;
     for (size_t i = 0; i < COUNT_OF(boot); i++)
         place = place * UINT64_C(0x9e3779b97f4a7c15) + boot[i];
@@ -65,7 +65,7 @@ uint64_t socket_realm(void)
 
 smi_status socket_bind(struct address address, int type, int *descriptor)
 {
-    int bound = socket(AF_UNIX, type | SOCKET_FLAGS, 0);
+    int bound = above_stdio(socket(AF_UNIX, type | SOCKET_FLAGS, 0));
     if (bound < 0)
         return fail_errno("cannot create a socket");
     if (bind(bound, (struct sockaddr *)&address.unix_address, address.length) != 0 ||
@@ -79,6 +79,17 @@ smi_status socket_bind(struct address address, int type, int *descriptor)
     return SMI_OK;
 }
 
+bool socket_is_unbound(struct address address)
+{
+    DEFER_CANCELLATION;
+    int prober = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool refused = prober >= 0 &&
+                   connect(prober, (struct sockaddr *)&address.unix_address, address.length) != 0 &&
+                   errno == ECONNREFUSED;
+    close_descriptor(&prober);
+    return refused;
+}
+
 static bool same_user(int connection)
 {
     struct ucred peer;
@@ -89,7 +100,7 @@ static bool same_user(int connection)
 
 smi_status socket_accept(int listener, int *connection)
 {
-    *connection = accept4(listener, NULL, NULL, SOCKET_FLAGS);
+    *connection = above_stdio(accept4(listener, NULL, NULL, SOCKET_FLAGS));
     if (*connection < 0)
         return errno == EAGAIN || errno == ECONNABORTED ? SMI_AGAIN
                                                         : fail_errno("cannot accept a connection");
@@ -140,18 +151,21 @@ smi_status socket_receive_descriptors(int connection, int timeout_ms, int *descr
                      : 0;
     if (got)
         memcpy(descriptors, CMSG_DATA(header), got * sizeof(int));
-    if (got == count)
+    bool lacks_room = parcel.message.msg_flags & MSG_CTRUNC;
+    for (size_t i = 0; i < got; i++)
+        lacks_room |= (descriptors[i] = above_stdio(descriptors[i])) < 0;
+    if (got == count && !lacks_room)
         return SMI_OK;
     while (got)
-        close(descriptors[--got]);
-    errno = parcel.message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+        close_descriptor(&descriptors[--got]);
+    errno = lacks_room ? EMFILE : EPROTO;
     return fail_errno("cannot receive the job's shared memory");
 }
 
 smi_status socket_connect(struct address address, int *connection)
 {
     smi_status status = SMI_OK;
-    *connection = socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0);
+    *connection = above_stdio(socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0));
     if (*connection < 0)
         return fail_errno("cannot create a socket");
     if (connect(*connection, (struct sockaddr *)&address.unix_address, address.length) != 0)

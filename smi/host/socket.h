@@ -24,6 +24,7 @@ uint64_t socket_realm(void);
 
 /* Non-blocking. SOCK_STREAM listens too. SMI_ERR_BUSY if the name is taken. */
 smi_status socket_bind(struct address address, int type, int *descriptor);
+bool socket_is_unbound(struct address address); /* whether no datagram socket has the name */
 /* The next waiting connection of this user, or -1. SMI_AGAIN if there is none. */
 smi_status socket_accept(int listener, int *connection);
 /* Non-blocking. SMI_AGAIN if nobody answers to the name; errno is EAGAIN if that is for a full

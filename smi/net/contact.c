@@ -55,6 +55,7 @@ static void seek(struct net *net, struct peer *peer)
 
 void peer_dial(struct net *net, struct peer *peer, const void *address, size_t bytes)
 {
+    DEFER_CANCELLATION;
     if (peer->line || peer_gone(peer))
         return;
     smi_status status = net->carrier->dial(net->carrier_state, peer->rank, address, bytes,
@@ -75,6 +76,7 @@ void peer_dial(struct net *net, struct peer *peer, const void *address, size_t b
 
 static void look_up(struct net *net, struct peer *peer)
 {
+    DEFER_CANCELLATION;
     unsigned char address[MAX_ADDRESS_BYTES];
     char errors[ERROR_BYTES];
     char *callers_errors = error_divert(errors);

@@ -108,6 +108,7 @@ static bool poll_until_quiet(struct net *net)
 
 static void try_to_arm(struct net *net)
 {
+    DEFER_CANCELLATION;
     net->armed = list_empty(&net->sought) && net->carrier->arm(net->carrier_state);
     if (net->armed)
         service_watch(&net->source);
@@ -233,7 +234,7 @@ int net_helpers(const struct net *net)
 
 smi_status net_start(struct net *net, uint64_t token, struct directory directory)
 {
-    int descriptor = net->descriptor < 0 ? -1 : fcntl(net->descriptor, F_DUPFD_CLOEXEC, 0);
+    int descriptor = net->descriptor < 0 ? -1 : fcntl(net->descriptor, F_DUPFD_CLOEXEC, 3);
     if (descriptor < 0 && net->descriptor >= 0)
         return fail_errno("cannot watch %s", net->name);
     net->token = token;

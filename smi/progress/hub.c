@@ -5,7 +5,6 @@
 #include "host/life.h"
 
 #include <stdlib.h>
-#include <sys/eventfd.h>
 
 /* Polling a few idle members costs less than having their senders ring. */
 #define ALWAYS_HOT 8
@@ -101,7 +100,7 @@ void poller_init(struct poller *poller, struct end *parent)
 void poller_signal(struct poller *poller)
 {
     if (poller->descriptor >= 0 && !atomic_exchange(&poller->signalled, true))
-        eventfd_write(poller->descriptor, 1);
+        event_signal(poller->descriptor);
 }
 
 void member_wake(struct member *member)

@@ -6,12 +6,9 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
-
-#define STACK_BYTES ((size_t)8 << 20) /* users' operators run on it */
 
 enum pace { PACE_ASLEEP, PACE_TICKING, PACE_REQUESTED };
 
@@ -49,7 +46,7 @@ void service_request_tick(void)
 {
     /* [requested] Pairs with the exchange in run_clients(), which then sees the caller's work. */
     if (atomic_exchange(&service.pace, PACE_REQUESTED) == PACE_ASLEEP)
-        eventfd_write(service.wake, 1);
+        event_signal(service.wake);
 }
 
 /* Gives epoll's timeout. */
@@ -90,27 +87,11 @@ static void *serve(void *unused)
             if (source)
                 source->ready(source);
             else
-                eventfd_read(service.wake, &(eventfd_t){0});
+                event_clear(service.wake);
         }
     }
     service_unlock();
     return unused;
-}
-
-static int create_thread(size_t stack_bytes)
-{
-    pthread_attr_t attributes;
-    sigset_t all;
-    sigset_t before;
-    pthread_attr_init(&attributes);
-    if (stack_bytes)
-        pthread_attr_setstacksize(&attributes, stack_bytes);
-    sigfillset(&all); /* the program's signals are for its own threads */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int result = pthread_create(&service.thread, &attributes, serve, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return result;
 }
 
 static void close_descriptors(void)
@@ -123,13 +104,11 @@ static smi_status start(void)
 {
     service.stopping = false;
     atomic_store(&service.started, 0);
-    service.epoll = epoll_create1(EPOLL_CLOEXEC);
-    service.wake = service.epoll < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    service.epoll = above_stdio(epoll_create1(EPOLL_CLOEXEC));
+    service.wake = service.epoll < 0 ? -1 : above_stdio(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (service.wake >= 0 && epoll_ctl(service.epoll, EPOLL_CTL_ADD, service.wake,
                                        &(struct epoll_event){.events = EPOLLIN}) == 0) {
-        int result = create_thread(STACK_BYTES);
-        if (result == EINVAL) /* the program's thread-local data comes out of the stack */
-            result = create_thread(0);
+        int result = start_thread(&service.thread, serve, NULL);
         while (result == 0 && !atomic_load(&service.started))
             futex_wait(&service.started, 0, FUTEX_EVERYONE, UINT64_MAX);
         if (result == 0)
@@ -157,7 +136,7 @@ void service_release(void)
         service_lock();
         service.stopping = true;
         service_unlock();
-        eventfd_write(service.wake, 1);
+        event_signal(service.wake);
         pthread_join(service.thread, NULL);
         close_descriptors();
     }

@@ -30,6 +30,7 @@ static smi_status conclude(struct instance *instance, smi_status status, smi_com
 
 smi_status smi_join(const char *name, int rank, int size, uint64_t timeout_ns, smi_comm **world)
 {
+    DEFER_CANCELLATION;
     char trimmed[JOB_NAME_MAX + 1];
     struct word word = word_of(name);
     struct instance *instance = NULL;
@@ -70,6 +71,7 @@ static smi_status refuse_foreign_launcher(void)
 
 smi_status smi_init(smi_comm **world)
 {
+    DEFER_CANCELLATION;
     const struct smi_setting *set = NULL;
     const struct smi_setting *unset = NULL;
     struct instance *instance = NULL;
@@ -97,6 +99,7 @@ smi_status smi_init(smi_comm **world)
 smi_status smi_init_with(int rank, int size, smi_allgather_fn *allgather, void *context,
                          smi_comm **world)
 {
+    DEFER_CANCELLATION;
     struct instance *instance = NULL;
     smi_status status = check_place(rank, size, SMI_MAX_RANKS, world);
     if (status || !allgather)

@@ -1,6 +1,7 @@
 #include "world/instance.h"
 
 #include "base/error.h"
+#include "base/module.h"
 #include "base/settings.h"
 #include "channel/abandon.h"
 #include "channel/set.h"
@@ -77,12 +78,16 @@ smi_status instance_start_net(struct instance *instance)
 {
     struct world *world = &instance->world;
     struct transport *carrier;
+    struct guest guest;
     if (world->hub.net)
         return SMI_OK;
     smi_status status = transports_start_carrier(&world->transports, &world->host, false, &carrier);
-    if (!status)
-        status = net_create(&world->hub, world->comm.rank, world->comm.size, carrier->loaded,
-                            carrier->state, &world->hub.net);
+    if (status)
+        return status;
+    guest_enter(&guest);
+    status = net_create(&world->hub, world->comm.rank, world->comm.size, carrier->loaded,
+                        carrier->state, &world->hub.net);
+    guest_leave(&guest);
     if (!status && carrier->loaded->carrier->bulk)
         world->transports.direct[true] =
             direct_of(&net_direct_ops, world->hub.net, carrier->table->name,
@@ -187,6 +192,7 @@ static smi_status expel(const smi_comm *comm, struct instance **result)
 
 smi_status smi_finalize(smi_comm *comm)
 {
+    DEFER_CANCELLATION;
     struct instance *instance = NULL;
     smi_status status = expel(comm, &instance);
     if (status || !instance)

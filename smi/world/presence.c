@@ -37,7 +37,7 @@ static int write_stats(struct world *world)
     smi_get_paths(&world->comm, NULL, 0, 0, &paths); /* only this thread changes their number */
     size_t before = sizeof paths + paths * sizeof(smi_path);
     size_t *report = malloc(before + room * sizeof(smi_stats));
-    int file = report ? memfd_create("smi-stats", MFD_CLOEXEC) : -1;
+    int file = report ? above_stdio(memfd_create("smi-stats", MFD_CLOEXEC)) : -1;
     if (file >= 0) {
         smi_path *first = (smi_path *)(report + 1);
         smi_get_paths(&world->comm, first, sizeof *first, paths, report);
@@ -140,6 +140,7 @@ static smi_status take_slot(struct presence *presence, struct world *world)
     if (status || (status = service_add_source(&presence->bell, bell)))
         return status == SMI_ERR_BUSY ? SMI_ERR_SYSTEM : status;
     hub->socket = bell;
+    life_note_bell(&presence->hold);
     return SMI_OK;
 }
 

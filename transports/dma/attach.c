@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -35,6 +37,23 @@ int attach_read(uint64_t pid, void *to, uint64_t from, size_t bytes)
 int attach_write(uint64_t pid, uint64_t to, const void *from, size_t bytes)
 {
     return copy(pid, (uintptr_t)from, to, bytes, true);
+}
+
+bool attach_write_once(uint64_t pid, const struct iovec *to, const void *from, size_t bytes)
+{
+    struct iovec local = {(void *)(uintptr_t)from, bytes};
+    return process_vm_writev((pid_t)pid, &local, 1, to, 1, 0) == (ssize_t)bytes;
+}
+
+bool attach_is_stopped(uint64_t pid, uint32_t thread)
+{
+    char text[128];
+    snprintf(text, sizeof text, "/proc/%d/task/%u/stat", (int)pid, thread);
+    FILE *file = fopen(text, "re");
+    const char *after_name = file && fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+    if (file)
+        fclose(file);
+    return after_name && (!strncmp(after_name, ") T", 3) || !strncmp(after_name, ") t", 3));
 }
 
 int attach_probe(struct identity remote)

@@ -32,8 +32,6 @@ static bool copy_all(const struct copy *copy, bool patient)
 {
     const struct shared_copy *shared = &copy->shared;
     struct side *side = copy->side;
-    if (!side->peer_pid)
-        return false;
     int error = patient && shared->bytes >= MIN_SHARED_BYTES
                     ? share_fetch(shared)
                     : attach_read(shared->pid, shared->to, shared->from, shared->bytes);
@@ -87,6 +85,11 @@ smi_status dma_fetch(void *state, int peer, const struct smi_descriptor *descrip
                          descriptor->words[WORD_BUFFER] + offset, to, bytes, ask, gone},
                         turn.side,
                         turn.slot};
-    return desk_end_turn(&turn, to && copy_all(&copy, mode == SMI_FETCH_WAITING && dma->shares),
-                         bytes);
+    bool copies = to && turn.side->peer_pid;
+    status = desk_end_turn(
+        &turn, copies && copy_all(&copy, mode == SMI_FETCH_WAITING && dma->shares), bytes);
+    /* The sender may have taken its buffer back in mid-copy, and put something private there. */
+    if (status && copies)
+        memset(to, 0, bytes);
+    return status;
 }

@@ -1,7 +1,11 @@
 /* Two processes sharing one copy. It is cut into chunks, which the receiver claims from the front
  * and the sender from the back. The receiver stays until the sender has finished those that it
  * claimed, since they are written into the receiver's buffer. A sender that never comes costs
- * nothing. */
+ * nothing.
+ *
+ * A sender that is stopped must not hold the receiver, nor write when it continues. So the kernel
+ * reads the target of each write from the share, where the receiver can erase it. A stopped thread
+ * is in no system call, so its write has either ended or will find no target. */
 #ifndef SMI_DMA_SHARE_H
 #define SMI_DMA_SHARE_H
 
@@ -17,6 +21,11 @@ struct share {
     _Atomic uint64_t chunks; /* unclaimed: the first << 32 | one past the last */
     /* [asked] Written before `chunks`, and fixed until all claimed chunks are finished. */
     _Atomic uint64_t to, from, bytes, chunk_bytes;
+    /* [revoked] Either the sender sees `revoked` after it has set the target, or the receiver erases
+     * that target. */
+    _Atomic uint64_t target[2]; /* a struct iovec */
+    _Atomic uint32_t revoked; /* or 0: the share is not used until `helped` has reached this */
+    _Atomic uint32_t helper; /* the sender's thread */
 };
 
 struct shared_copy {

@@ -24,7 +24,7 @@ static smi_status open_resource(struct bus *bus, bool claim)
 static smi_status find_pages(struct bus *bus, size_t page_count, uint64_t *pages)
 {
     uint64_t small_page = (uint64_t)sysconf(_SC_PAGESIZE);
-    int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    int map = open("/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC);
     bool found = map >= 0;
     for (size_t page = 0; found && page < page_count; page++) {
         volatile unsigned char *start = bus->memory.base + page * SMI_NIC_PAGE_BYTES;

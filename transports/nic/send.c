@@ -2,8 +2,6 @@
  * lines take turns. */
 #include "nic/driver.h"
 
-#include <stdlib.h>
-
 _Static_assert(SMI_CARRIER_HEADER_BYTES <= SMI_NIC_INLINE_BYTES - sizeof(uint64_t),
                "a descriptor has room for any header");
 
@@ -110,7 +108,7 @@ __attribute__((noinline)) static bool send_or_keep(struct smi_line *line, const 
     enum outcome outcome = line->first ? NO_ROOM : put(line, &message);
     if (outcome != NO_ROOM)
         return outcome == COPIED;
-    struct message *kept = malloc(sizeof *kept);
+    struct message *kept = line->nic->bus.host->reserve_malloc(sizeof *kept);
     if (!kept) {
         events->broken(events->context, line->peer, "out of memory");
         return true;
@@ -196,7 +194,7 @@ static void finish_first(struct smi_line *line, bool tell)
     struct message *message = line->first;
     void *cookie = message->cookie;
     line->first = message->next;
-    free(message);
+    line->nic->bus.host->reserve_free(message);
     if (tell && cookie)
         line->nic->events->done(line->nic->events->context, cookie, NULL);
 }

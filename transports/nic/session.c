@@ -137,7 +137,7 @@ void session_stop(struct nic *nic)
     for (uint32_t node = 0; nic->lines && node < nic->address.nodes; node++)
         for (struct message *next, *message = nic->lines[node].first; message; message = next) {
             next = message->next;
-            free(message);
+            nic->bus.host->reserve_free(message);
         }
     free(nic->lines);
 }

@@ -143,7 +143,7 @@ static bool send_message(struct smi_line *line, const void *header, const void *
     struct record record = record_of(header, how.header_bytes, bytes);
     if (!line->first && put(line, &record, payload))
         return true;
-    struct message *kept = malloc(sizeof *kept);
+    struct message *kept = line->aperture->map.host.reserve_malloc(sizeof *kept);
     if (!kept) {
         complain(line, "out of memory");
         return true;
@@ -175,7 +175,7 @@ static void finish_first(struct smi_line *line)
     struct message *message = line->first;
     void *cookie = message->cookie;
     line->first = message->next;
-    free(message);
+    line->aperture->map.host.reserve_free(message);
     if (cookie)
         line->aperture->events->done(line->aperture->events->context, cookie, NULL);
 }
@@ -331,9 +331,10 @@ static void stop(void *state)
 {
     struct aperture *self = state;
     for (struct smi_line *line = self->lines; line < self->lines + self->map.host.size; line++) {
-        for (struct message *message; (message = line->first); free(message)) {
+        for (struct message *message; (message = line->first);) {
             line->first = message->next;
             put(line, &message->record, message->payload);
+            self->map.host.reserve_free(message);
         }
         close_ring(&line->out);
         close_ring(&line->in);

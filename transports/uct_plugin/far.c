@@ -353,7 +353,7 @@ static smi_status start_station(void)
     const void *address;
     size_t bytes;
     station.host = host_services(0, 1);
-    station.probe_ns = min_u64(timeout_ns / 10, 3600 * SECOND_NS);
+    station.probe_ns = min_u64(timeout_ns / 10, SECOND_NS);
     list_init(&station.ifaces);
     list_init(&station.neighbours);
     smi_status status = nic_transport.start(&station.host, &station.state, note, sizeof note);
