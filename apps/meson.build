@@ -9,7 +9,6 @@ cli = declare_dependency(
 smirun = executable(
   'smirun',
   'launcher/bind.c',
-  'launcher/deadlock.c',
   'launcher/fabric.c',
   'launcher/keeper.c',
   'launcher/main.c',

@@ -13,7 +13,6 @@
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -90,7 +89,7 @@ pid_t process_start_rank(const struct plan *plan, const char *job, int rank)
     return failed ? -1 : pid;
 }
 
-/* The file `name` of an entry of /proc, or of a process's tasks. Empty if it cannot be read. */
+/* The file `name` of an entry of /proc. Empty if it cannot be read. */
 static const char *read_entry(DIR *directory, const struct dirent *entry, const char *name)
 {
     static char text[512];
@@ -134,40 +133,4 @@ void process_kill_descendants(void)
         if (reaped == 0)
             waitpid(-1, NULL, 0);
     }
-}
-
-/* From /proc's "number address operation value timeout ...". */
-static bool waits_on_futex_for_ever(const char *call)
-{
-    unsigned long long fields[5];
-    for (size_t i = 0; i < COUNT_OF(fields); i++) {
-        char *end;
-        fields[i] = strtoull(call, &end, 0);
-        if (end == call)
-            return false;
-        call = end;
-    }
-    return fields[0] == SYS_futex && fields[4] == 0;
-}
-
-/* UCX renames its thread. */
-static bool is_librarys(const char *thread)
-{
-    return !strcmp(thread, "smi-service\n") || !strcmp(thread, "smi-helper\n") ||
-           !strcmp(thread, "async\n");
-}
-
-int process_active_threads(pid_t pid)
-{
-    char path[32];
-    snprintf(path, sizeof path, "/proc/%d/task", pid);
-    DIR *tasks = opendir(path);
-    if (!tasks)
-        return INT_MAX;
-    int active = 0;
-    for (struct dirent *entry; (entry = readdir(tasks));)
-        active += entry_pid(entry) > 0 && !is_librarys(read_entry(tasks, entry, "comm")) &&
-                  !waits_on_futex_for_ever(read_entry(tasks, entry, "syscall"));
-    closedir(tasks);
-    return active;
 }

@@ -16,7 +16,4 @@ pid_t process_start_rank(const struct plan *plan, const char *job, int rank);
 /* For a subreaper: kills its children, and then theirs, until there are none. */
 void process_kill_descendants(void);
 
-/* How many threads of a process might act without being woken by another of them. */
-int process_active_threads(pid_t pid);
-
 #endif

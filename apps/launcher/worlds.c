@@ -1,7 +1,6 @@
 #include "worlds.h"
 
 #include "base/error.h"
-#include "deadlock.h"
 #include "host/life.h"
 #include "host/roll.h"
 #include "host/socket.h"
@@ -17,7 +16,6 @@ struct round {
     struct board *board;
     uint32_t joined;
     uint64_t late_ns; /* when to name those who are missing, unless another comes */
-    struct suspect suspects[];
 };
 
 static struct round *round_of(struct list *node)
@@ -55,7 +53,7 @@ static void drop_deserted(struct worlds *worlds)
 static smi_status begin_round(struct worlds *worlds)
 {
     drop_deserted(worlds);
-    struct round *round = calloc(1, sizeof *round + (size_t)worlds->size * sizeof *round->suspects);
+    struct round *round = calloc(1, sizeof *round);
     if (!round)
         return fail(SMI_ERR_NO_MEMORY, "out of memory");
     smi_status status = board_create(worlds->name, worlds->size, true, &round->board);
@@ -128,7 +126,7 @@ bool worlds_inspect(struct worlds *worlds, uint64_t now_ns)
         if (roll_verdict(round->board) == VERDICT_PENDING)
             name_the_late(round, now_ns);
         else
-            deadlock |= deadlock_check(round->board, round->suspects);
+            deadlock |= atomic_load(&round->board->header->deadlocks) != 0;
     }
     drop_deserted(worlds);
     return deadlock;

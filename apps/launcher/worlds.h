@@ -21,7 +21,8 @@ smi_status worlds_answer(struct worlds *worlds); /* the ranks that are asking; d
 /* Gives the rank whose loss had failed a call of this one, or -1. */
 int worlds_note_exit(struct worlds *worlds, int rank);
 
-/* Twice a second: tells of ranks that are late to join, and of deadlocks. True after a deadlock. */
+/* Twice a second: tells of ranks that are late to join. True once a rank has reported a deadlock.
+ */
 bool worlds_inspect(struct worlds *worlds, uint64_t now_ns);
 
 #endif

@@ -3,8 +3,10 @@
  * A rank opens a channel to a (rank, port) and pushes items; the other rank pops them. Every call
  * gives an smi_status, and smi_last_error() explains a failure; SMI_END and SMI_AGAIN are none. A
  * failed open leaves its pointers as they were. A call "waits" if it may sleep: such a call can
- * also give SMI_ERR_TIMEOUT or SMI_ERR_INTERRUPTED, which leave the end usable. One thread at a
- * time uses an end, and so a peer's port in one direction.
+ * also give SMI_ERR_TIMEOUT or SMI_ERR_INTERRUPTED. Those and SMI_AGAIN take nothing, so the same
+ * call can be repeated. The `timeout_ns` of a call named _timed may be SMI_FOREVER, and with 0 the
+ * call does what it can without waiting. One thread at a time uses an end, and so a peer's port in
+ * one direction.
  */
 #ifndef SMI_SMI_H
 #define SMI_SMI_H
@@ -125,9 +127,16 @@ SMI_API smi_status smi_init_with(int rank, int size, smi_allgather_fn *allgather
  * was; that is no substitute for joining them. What was pushed stays readable for the
  * peers, but a channel that is unfinished ends for them in SMI_ERR_PEER_LOST. Not collective, and
  * never waits for a pop, except where docs/collectives.md says. It does wait for items that this
- * rank has yet to pass on in a collective channel, and for other hosts to hold what was pushed. An
- * interrupt, even an earlier one that no wait has taken, ends those waits and may lose items. */
+ * rank has yet to pass on in a collective channel, and for other hosts to hold what was pushed. It
+ * fails if a peer may not have got that, and names the peer, unless an earlier call has. An
+ * interrupt that comes while it waits ends it in that way; earlier ones are ignored. The world is
+ * gone after any status but SMI_ERR_BUSY. exit() delivers likewise, and reports on stderr. */
 SMI_API smi_status smi_finalize(smi_comm *world);
+
+/* Has every thread that waits in this world call `callback` between naps, so that another library
+ * can make progress. It must not call SMI. A world has one at most; <smi/mpi.h> sets it. */
+typedef void smi_wait_fn(void *context);
+SMI_API smi_status smi_on_wait(smi_comm *world, smi_wait_fn *callback, void *context);
 
 SMI_API int smi_rank(const smi_comm *comm); /* -1 for NULL */
 SMI_API int smi_size(const smi_comm *comm); /* -1 for NULL */
@@ -157,15 +166,18 @@ SMI_API smi_status smi_open_recv(smi_comm *comm, int source, int port, smi_type 
 /* Waits to learn the sender and the count that it declared. */
 SMI_API smi_status smi_probe(smi_rx *rx, smi_envelope *envelope);
 SMI_API smi_status smi_try_probe(smi_rx *rx, smi_envelope *envelope);
+SMI_API smi_status smi_probe_timed(smi_rx *rx, smi_envelope *envelope, uint64_t timeout_ns);
 
 /* Closing always frees the end, and waits for nothing but posted buffers. NULL is harmless.
  * A sender that closes short of its count gets SMI_ERR_CLOSED, as its receiver does. */
 SMI_API smi_status smi_close_send(smi_tx *tx);
 /* Closes without waiting; the receiver gets the items so far and then SMI_ERR_CLOSED. */
 SMI_API smi_status smi_abort_send(smi_tx *tx);
-/* Discards whatever was not popped; the sender gets SMI_ERR_CLOSED. */
+/* Discards whatever was not popped; the sender gets SMI_ERR_CLOSED. But after a timeout, an
+ * interrupt or SMI_AGAIN, an end that has shown nothing of its channel leaves that for the next. */
 SMI_API smi_status smi_close_recv(smi_rx *rx);
-/* The same without waiting: posted buffers are given back as they are. */
+/* Always declines the channel, even one that is still to come, and does not wait: posted buffers
+ * are given back as they are. */
 SMI_API smi_status smi_abort_recv(smi_rx *rx);
 
 /* ---- One item ----
@@ -226,6 +238,8 @@ SMI_API smi_status smi_wait_send(smi_tx *tx, size_t *done);
 SMI_API smi_status smi_wait_recv(smi_rx *rx, size_t *done);
 SMI_API smi_status smi_try_wait_send(smi_tx *tx, size_t *done);
 SMI_API smi_status smi_try_wait_recv(smi_rx *rx, size_t *done);
+SMI_API smi_status smi_wait_send_timed(smi_tx *tx, size_t *done, uint64_t timeout_ns);
+SMI_API smi_status smi_wait_recv_timed(smi_rx *rx, size_t *done, uint64_t timeout_ns);
 
 /* ---- In place ----
  * Reserve and peek wait for `min` contiguous, naturally aligned items and lend as many as there
@@ -235,23 +249,37 @@ SMI_API smi_status smi_try_wait_recv(smi_rx *rx, size_t *done);
 
 SMI_API smi_status smi_reserve(smi_tx *tx, size_t min, void **items, size_t *n);
 SMI_API smi_status smi_try_reserve(smi_tx *tx, size_t min, void **items, size_t *n);
+SMI_API smi_status smi_reserve_timed(smi_tx *tx, size_t min, void **items, size_t *n,
+                                     uint64_t timeout_ns);
 SMI_API smi_status smi_commit(smi_tx *tx, size_t n);
 SMI_API smi_status smi_peek(smi_rx *rx, size_t min, const void **items, size_t *n);
 SMI_API smi_status smi_try_peek(smi_rx *rx, size_t min, const void **items, size_t *n);
+SMI_API smi_status smi_peek_timed(smi_rx *rx, size_t min, const void **items, size_t *n,
+                                  uint64_t timeout_ns);
 SMI_API smi_status smi_consume(smi_rx *rx, size_t n);
 
 /* ---- A whole channel in one call ----
  * smi_send() waits only for room. smi_try_send() sends all of it, or gives SMI_AGAIN and sends
  * nothing; the port's buffer grows to hold one such message, of SMI_MAX_CAPACITY_BYTES at most.
  * A channel longer than `max` is a mismatch, and a shorter one is not: `got`, which may be NULL,
- * has its length. For a timeout or a capacity, open the end yourself. */
+ * has its length. For a capacity, open the end yourself.
+ *
+ * A receive that ends early may have written to `items`, and leaves the whole message for the next.
+ * A send that ends early goes on where it stopped if it is repeated with the same items. Otherwise
+ * the message is withdrawn: smi_recv() never sees it, and an end gets SMI_ERR_CLOSED within it. */
 
 SMI_API smi_status smi_send(smi_comm *comm, int dest, int port, smi_type type, const void *items,
                             size_t n);
 SMI_API smi_status smi_try_send(smi_comm *comm, int dest, int port, smi_type type,
                                 const void *items, size_t n);
+SMI_API smi_status smi_send_timed(smi_comm *comm, int dest, int port, smi_type type,
+                                  const void *items, size_t n, uint64_t timeout_ns);
 SMI_API smi_status smi_recv(smi_comm *comm, int source, int port, smi_type type, void *items,
                             size_t max, smi_envelope *got);
+SMI_API smi_status smi_try_recv(smi_comm *comm, int source, int port, smi_type type, void *items,
+                                size_t max, smi_envelope *got);
+SMI_API smi_status smi_recv_timed(smi_comm *comm, int source, int port, smi_type type, void *items,
+                                  size_t max, smi_envelope *got, uint64_t timeout_ns);
 
 /* ---- Wait sets ----
  * An end is ready when a try push or try pop of one item would not give SMI_AGAIN, so also at its
@@ -315,8 +343,14 @@ SMI_API smi_status smi_open_gather(smi_comm *comm, int root, int port, smi_type 
 /* ---- Collectives on whole buffers ----
  * One at a time on a communicator, and in the same order on all its ranks. They wait until this
  * rank's part is done. `n` counts the items of one rank's block. `in` may be the same as `out`, and
- * is then read as if it had been copied first. A buffer that a rank does not use may be NULL. An
- * interrupt fails the collective for the other ranks too. */
+ * is then read as if it had been copied first. A gather's or allgather's may also be this rank's
+ * block of `out`, and a scatter's `out` this rank's block of `in`. A buffer that a rank does not
+ * use may be NULL.
+ *
+ * After a timeout, an interrupt or SMI_ERR_NO_MEMORY the call is suspended. Repeat it, timed or
+ * not, with its buffers as they are, and it goes on. Another collective on the communicator fails
+ * it for the other ranks instead. So does waiting more than a second to repeat it, unless it timed
+ * out. */
 
 SMI_API smi_status smi_barrier(smi_comm *comm);
 SMI_API smi_status smi_bcast(smi_comm *comm, int root, smi_type type, void *items, size_t n);
@@ -332,6 +366,22 @@ SMI_API smi_status smi_allgather(smi_comm *comm, smi_type type, const void *in, 
                                  size_t n);
 /* Block r of `in` goes to rank r, and block r of `out` comes from it. */
 SMI_API smi_status smi_alltoall(smi_comm *comm, smi_type type, const void *in, void *out, size_t n);
+
+SMI_API smi_status smi_barrier_timed(smi_comm *comm, uint64_t timeout_ns);
+SMI_API smi_status smi_bcast_timed(smi_comm *comm, int root, smi_type type, void *items, size_t n,
+                                   uint64_t timeout_ns);
+SMI_API smi_status smi_reduce_timed(smi_comm *comm, int root, smi_type type, smi_op op,
+                                    const void *in, void *out, size_t n, uint64_t timeout_ns);
+SMI_API smi_status smi_allreduce_timed(smi_comm *comm, smi_type type, smi_op op, const void *in,
+                                       void *out, size_t n, uint64_t timeout_ns);
+SMI_API smi_status smi_scatter_timed(smi_comm *comm, int root, smi_type type, const void *in,
+                                     void *out, size_t n, uint64_t timeout_ns);
+SMI_API smi_status smi_gather_timed(smi_comm *comm, int root, smi_type type, const void *in,
+                                    void *out, size_t n, uint64_t timeout_ns);
+SMI_API smi_status smi_allgather_timed(smi_comm *comm, smi_type type, const void *in, void *out,
+                                       size_t n, uint64_t timeout_ns);
+SMI_API smi_status smi_alltoall_timed(smi_comm *comm, smi_type type, const void *in, void *out,
+                                      size_t n, uint64_t timeout_ns);
 
 /* Sets left[i] to left[i] combined with right[i], where `left` stands for lower ranks than `right`.
  * It need not commute. It may run on any thread, with any n, and must not call SMI. */
@@ -349,7 +399,11 @@ SMI_API smi_status smi_op_create(const char *name, smi_type type, smi_op_fn *fun
 /* The ranks of one color, ordered by key and then by rank. SMI_NO_COLOR gives NULL. */
 SMI_API smi_status smi_comm_split(smi_comm *comm, int color, int key, smi_comm **part);
 SMI_API smi_status smi_comm_dup(smi_comm *comm, smi_comm **copy);
-/* Not collective, and does not wait. Ends that are open stay usable. NULL is harmless. */
+SMI_API smi_status smi_comm_split_timed(smi_comm *comm, int color, int key, smi_comm **part,
+                                        uint64_t timeout_ns);
+SMI_API smi_status smi_comm_dup_timed(smi_comm *comm, smi_comm **copy, uint64_t timeout_ns);
+/* Not collective, and does not wait. Ends that are open stay usable. NULL is harmless. It frees
+ * also when it gives SMI_ERR_MISMATCH, for a disagreement that no collective has reported. */
 SMI_API smi_status smi_comm_free(smi_comm *comm);
 
 /* ---- Counters ----

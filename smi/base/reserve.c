@@ -11,6 +11,7 @@
 static _Alignas(64) unsigned char reserve[BLOCKS][BLOCK_BYTES];
 static uint16_t run_lengths[BLOCKS]; /* in blocks, at the first block of each allocation */
 static struct lock lock;
+static _Atomic unsigned allocations;
 
 void *reserve_malloc(size_t bytes)
 {
@@ -26,6 +27,7 @@ void *reserve_malloc(size_t bytes)
         else if (++end - start == wanted) {
             run_lengths[start] = (uint16_t)wanted;
             memory = reserve[start];
+            allocations++;
         }
     }
     lock_release(&lock);
@@ -41,5 +43,11 @@ void reserve_free(void *memory)
     }
     lock_acquire(&lock);
     run_lengths[block] = 0;
+    allocations--;
     lock_release(&lock);
+}
+
+bool reserve_is_in_use(void)
+{
+    return allocations != 0;
 }

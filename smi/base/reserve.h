@@ -3,9 +3,11 @@
 #ifndef SMI_BASE_RESERVE_H
 #define SMI_BASE_RESERVE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 void *reserve_malloc(size_t bytes); /* NULL only if the reserve is used up too */
 void reserve_free(void *memory);
+bool reserve_is_in_use(void);
 
 #endif

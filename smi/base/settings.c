@@ -48,10 +48,9 @@ const struct smi_setting core_settings[] = {
     [SETTING_PLACEMENT] = {"SMI_PLACEMENT", SMI_SETTING_CHOICE, "auto",
                            "The NUMA node of a link's memory; auto is the reader's, given several",
                            0, 0, "auto|reader|any"},
-    [SETTING_PEER_TIMEOUT] =
-        {"SMI_PEER_TIMEOUT", SMI_SETTING_DURATION, "10s",
-         "How long a rank on another host may be silent before it counts as lost",
-         100 * MILLISECOND_NS, UINT64_MAX, NULL},
+    [SETTING_PEER_TIMEOUT] = {"SMI_PEER_TIMEOUT", SMI_SETTING_DURATION, "300s",
+                              "How long a rank may be silent before it counts as lost",
+                              100 * MILLISECOND_NS, UINT64_MAX, NULL},
     [SETTING_NET_DIRECT_BYTES] =
         {"SMI_NET_DIRECT_BYTES", SMI_SETTING_BYTES, "1M",
          "The smallest buffer that crosses a network by rendezvous, past the link", 0, 0, NULL},

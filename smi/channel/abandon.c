@@ -20,10 +20,14 @@ static smi_status abandon_sender(struct smi_tx *tx)
             more = stream->end.ops->work(&stream->end);
         } while (more && stream->end.moved);
         if (more)
-            status = fail(SMI_ERR_CLOSED,
-                          "port %d: finalized before rank %d had room for a posted buffer",
-                          stream->end.port, stream->end.peer);
+            status = stream_fail(stream, fail(SMI_ERR_CLOSED,
+                                              "this rank left before rank %d had room for a posted "
+                                              "buffer",
+                                              stream->end.peer));
     }
+    /* A failure that cut posted buffers short has not been reported unless they were waited for. */
+    if (stream->posts.status > SMI_AGAIN && stream->posts.status != SMI_ERR_CLOSED)
+        status = stream_failure(stream);
     outbound_publish(tx);
     return status;
 }
@@ -37,6 +41,35 @@ smi_status ends_abandon(struct world *world)
         status = result ? result : status;
         posts_reset(stream);
         task_end(&stream->end);
+    }
+    return status;
+}
+
+static smi_status abandon_posts(struct stream *stream)
+{
+    smi_status status = SMI_OK;
+    if (!(end_shared(&stream->end) & SHARED_TASK) || !lock_try(&stream->end.lock))
+        return SMI_OK;
+    /* A GPU's driver may be shutting down, so its buffers are left alone. */
+    if (end_shared(&stream->end) & SHARED_TASK && stream->posts.count &&
+        !stream->posts.queue[stream->posts.first].mover &&
+        (status = abandon_sender((struct smi_tx *)stream)))
+        posts_cut_short(stream, status);
+    lock_release(&stream->end.lock);
+    return status;
+}
+
+smi_status ends_abandon_posts(struct world *world)
+{
+    smi_status status = SMI_OK;
+    for (uint32_t ticket = 0; ticket < TICKETS; ticket++) {
+        pthread_mutex_lock(&world->hub.mutex);
+        struct end *end = world->hub.by_ticket[ticket];
+        pthread_mutex_unlock(&world->hub.mutex);
+        for (; end; end = end->same_ticket) {
+            smi_status result = end->sending ? abandon_posts((struct stream *)end) : SMI_OK;
+            status = result ? result : status;
+        }
     }
     return status;
 }

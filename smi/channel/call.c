@@ -121,9 +121,13 @@ smi_status read_options(const smi_options *given, int port, struct terms *terms)
     return SMI_OK;
 }
 
-bool consult_driver(struct driver *driver, bool would_wait)
+bool consult_driver(struct driver *driver, uint64_t timeout_ns, bool *consulted)
 {
-    if (would_wait && this_thread.keeper)
+    /* The wait that follows runs all tasks but those with the user's code. */
+    if (*consulted && (timeout_ns != SMI_FOREVER || !LOAD_RELAXED(&driver->end.runs_user_code)))
+        return false;
+    *consulted = true;
+    if (timeout_ns != NO_WAIT && this_thread.keeper)
         autoflush_publish_own(this_thread.keeper);
     return task_attend(&driver->end);
 }
@@ -131,6 +135,16 @@ bool consult_driver(struct driver *driver, bool would_wait)
 void list_one_end(void *subject, end_visitor *visit, void *context)
 {
     visit(subject, context);
+}
+
+void inquire_if_due(struct stream *stream)
+{
+    uint64_t now = clock_ns();
+    uint64_t due = LOAD_RELAXED(&stream->inquiry_ns);
+    if (!due) /* a single miss is no reason to ask */
+        STORE_RELAXED(&stream->inquiry_ns, now + FIRST_SWEEP_NS);
+    else if (now >= due)
+        stream->end.hub->on_delay(stream->end.hub, list_one_end, &stream->end, 0);
 }
 
 struct peer_text describe_peer(const struct stream *stream)
@@ -143,13 +157,14 @@ struct peer_text describe_peer(const struct stream *stream)
     return result;
 }
 
-smi_status explain_wait(const struct stream *stream, smi_status status, uint64_t timeout_ns)
+void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_ns)
 {
+    stream->waited_in_vain = true;
     const char *goal = stream->end.sending ? "room to send to" : "an item from";
     if (status == SMI_ERR_INTERRUPTED)
         fail(status, "interrupted while waiting for %s %s", goal, describe_peer(stream).text);
     else
         fail(status, "timed out after %" PRIu64 " us waiting for %s %s",
              timeout_ns / MICROSECOND_NS, goal, describe_peer(stream).text);
-    return stream_locate(stream, status);
+    stream_locate(stream, status);
 }

@@ -35,6 +35,13 @@ ALWAYS_INLINE smi_status check_end(struct stream *stream)
     return SMI_ERR_INVALID;
 }
 
+/* For the calls without a timeout of their own. The end may be NULL, which the call then refuses.
+ */
+static inline uint64_t end_timeout(const void *end)
+{
+    return end ? ((const struct stream *)end)->timeout_ns : SMI_FOREVER;
+}
+
 ALWAYS_INLINE smi_status check_open(const struct smi_comm *comm, int peer, int port, smi_type type,
                                     uint64_t count, bool sending)
 {
@@ -123,7 +130,7 @@ ALWAYS_INLINE void attend_driver(struct stream *stream)
 }
 
 /* Before an end waits or gives SMI_AGAIN. Gives whether its driver got anywhere. */
-bool consult_driver(struct driver *driver, bool would_wait);
+bool consult_driver(struct driver *driver, uint64_t timeout_ns, bool *consulted);
 
 /* After leaving an end for the last time. */
 ALWAYS_INLINE void release_end(struct stream *stream, struct driver *driver)
@@ -144,7 +151,26 @@ struct peer_text {
 struct peer_text describe_peer(const struct stream *stream);
 
 void list_one_end(void *subject, end_visitor *visit, void *context);
-smi_status explain_wait(const struct stream *stream, smi_status status, uint64_t timeout_ns);
+/* Explains a timeout or an interrupt. */
+void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_ns);
+
+void inquire_if_due(struct stream *stream);
+
+/* A program that only polls must also learn that a peer has freed its communicator, or has left a
+ * collective. Neither can happen to a channel of the world, and a flow's legs have other ways. */
+ALWAYS_INLINE void note_vain_try(struct stream *stream)
+{
+    stream->waited_in_vain = true;
+    if (UNLIKELY(stream_context(stream)) && (!stream->end.lane || stream->driver))
+        inquire_if_due(stream);
+}
+
+/* Whether a call has ended only for now, and has taken nothing. */
+static inline bool can_repeat(const struct stream *stream, smi_status status)
+{
+    return status == SMI_AGAIN || status == SMI_ERR_TIMEOUT || status == SMI_ERR_INTERRUPTED ||
+           (status == SMI_ERR_NO_MEMORY && !stream->failure);
+}
 
 /* Repeats a step until it gives something other than SMI_AGAIN, or the wait is cut short. */
 ALWAYS_INLINE smi_status run_call(struct stream *stream, step_fn *step, leave_fn *leave, void *job,
@@ -158,13 +184,12 @@ ALWAYS_INLINE smi_status run_call(struct stream *stream, step_fn *step, leave_fn
         status = run_step(stream, step, leave, job, wait.arming, &moved);
         if (status != SMI_AGAIN)
             break;
-        if (UNLIKELY(stream->driver) && !consulted) {
-            consulted = true;
-            if (consult_driver(stream->driver, timeout_ns != NO_WAIT))
-                continue;
-        }
-        if (timeout_ns == NO_WAIT)
+        if (UNLIKELY(stream->driver) && consult_driver(stream->driver, timeout_ns, &consulted))
+            continue;
+        if (timeout_ns == NO_WAIT) {
+            note_vain_try(stream);
             break;
+        }
         if (!waiting)
             wait_begin(&wait, stream->end.hub,
                        stream->end.peer == SMI_ANY_SOURCE ? FUTEX_EVERYONE
@@ -174,7 +199,7 @@ ALWAYS_INLINE smi_status run_call(struct stream *stream, step_fn *step, leave_fn
             wait_moved(&wait);
         waiting = true;
         if (UNLIKELY(status = wait_pause(&wait))) {
-            explain_wait(stream, status, timeout_ns);
+            note_vain_wait(stream, status, timeout_ns);
             break;
         }
     }

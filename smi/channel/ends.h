@@ -10,6 +10,7 @@ struct terms {
     uint64_t count;
     uint64_t capacity, timeout_ns; /* as in smi_options */
     stamp_bits stamp;
+    uint64_t excused;      /* see struct smi_rx */
     struct driver *driver; /* of a user's end of a collective channel */
 };
 
@@ -31,10 +32,13 @@ void recv_refuse(smi_rx *rx, enum cause cause); /* closes it */
 /* Gives false if the channel has not begun to arrive. */
 bool recv_protest(smi_rx *rx, enum cause cause);
 
-/* As smi_send() and smi_recv(), but with a stamp, and of exactly n items. */
+/* As smi_send_timed() and smi_recv_timed(), but with a stamp, and of exactly n items. */
 smi_status send_stamped(smi_comm *comm, int dest, smi_type type, const void *items, size_t n,
-                        stamp_bits stamp);
+                        stamp_bits stamp, uint64_t timeout_ns);
 smi_status recv_stamped(smi_comm *comm, int source, smi_type type, void *items, size_t n,
-                        stamp_bits stamp);
+                        stamp_bits stamp, uint64_t excused, uint64_t timeout_ns);
+/* Returns SMI_ERR_MISMATCH if an unread channel has come from `source` for a collective that this
+ * rank has made, and is not excused. `made` counts those collectives. */
+smi_status recv_check_unread(smi_comm *comm, int source, int port, uint64_t excused, uint64_t made);
 
 #endif

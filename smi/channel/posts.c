@@ -67,6 +67,12 @@ static void cancel(struct stream *stream)
     posts->queued_bytes = 0;
 }
 
+void posts_cut_short(struct stream *stream, smi_status status)
+{
+    stream->posts.status = status;
+    cancel(stream);
+}
+
 void posts_reset(struct stream *stream)
 {
     cancel(stream);
@@ -101,8 +107,7 @@ smi_status posts_move(struct stream *stream, const struct post_ops *ops)
         if (status == SMI_AGAIN)
             return status;
         if (status) {
-            posts->status = status;
-            cancel(stream);
+            posts_cut_short(stream, status);
             break;
         }
         drop_mover(stream, transfer);
@@ -195,14 +200,15 @@ void posts_stop_kernels(struct stream *stream)
     }
 }
 
-smi_status posts_report(struct stream *stream, const struct post_ops *ops, bool wait, size_t *done)
+smi_status posts_report(struct stream *stream, const struct post_ops *ops, size_t *done,
+                        uint64_t timeout_ns)
 {
     if (done)
         *done = 0;
     smi_status status = check_end(stream);
     if (status)
         return status;
-    status = posts_first(stream, ops, wait ? stream->timeout_ns : NO_WAIT);
+    status = posts_first(stream, ops, timeout_ns);
     struct posts *posts = &stream->posts;
     end_enter(&stream->end);
     size_t bytes = posts->done_bytes + (posts->count ? posts->queue[posts->first].moved : 0);

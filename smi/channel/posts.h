@@ -21,9 +21,12 @@ smi_status posts_move(struct stream *stream, const struct post_ops *ops);
 /* Waits until the queue is empty. Gives what cut it short, if anything did. */
 smi_status posts_wait(struct stream *stream, const struct post_ops *ops, uint64_t timeout_ns);
 
-/* smi_wait_send() and smi_wait_recv(). */
-smi_status posts_report(struct stream *stream, const struct post_ops *ops, bool wait, size_t *done);
+/* smi_wait_send() and smi_wait_recv(), in all their forms. */
+smi_status posts_report(struct stream *stream, const struct post_ops *ops, size_t *done,
+                        uint64_t timeout_ns);
 
+/* With the end's lock held. Gives the buffers back as they are, and has their wait fail. */
+void posts_cut_short(struct stream *stream, smi_status status);
 /* If the end is lent to kernels: fails their handles, and waits for them to end. */
 void posts_stop_kernels(struct stream *stream);
 /* Between enter and leave, and after that. Gives the buffers back as they are, and forgets them. */

@@ -44,6 +44,7 @@ void set_admit(struct poller *poller, struct list *members, struct stream *strea
 {
     pthread_mutex_lock(&stream->end.hub->mutex);
     list_append(members, &stream->in_set);
+    stream->set_vain_waits = poller->vain_waits;
     poller_add(poller, &stream->end.user);
     pthread_mutex_unlock(&stream->end.hub->mutex);
 }
@@ -51,6 +52,7 @@ void set_admit(struct poller *poller, struct list *members, struct stream *strea
 void set_forget(struct stream *stream)
 {
     pthread_mutex_lock(&stream->end.hub->mutex);
+    stream->waited_in_vain |= stream->end.user.poller->vain_waits != stream->set_vain_waits;
     poller_remove(&stream->end.user);
     list_remove(&stream->in_set);
     pthread_mutex_unlock(&stream->end.hub->mutex);
@@ -141,6 +143,8 @@ static bool find_ready(smi_set *set, bool arm, smi_ready *ready)
     *ready = (smi_ready){.tx = stream->end.sending ? (smi_tx *)stream : NULL,
                          .rx = stream->end.sending ? NULL : (smi_rx *)stream,
                          .tag = stream->tag};
+    if (ready->rx)
+        ready->rx->seen = true;
     return true;
 }
 
@@ -171,6 +175,7 @@ smi_status smi_set_wait(smi_set *set, uint64_t timeout_ns, smi_ready *ready)
     while (!(status = wait_pause(&wait)) && !find_ready(set, wait.arming, ready)) {
     }
     wait_end(&wait);
+    set->poller.vain_waits += status != SMI_OK;
     if (status == SMI_ERR_INTERRUPTED)
         return fail(status, "interrupted while waiting on a set");
     if (status)
@@ -195,19 +200,40 @@ static smi_status prepare_for_sleep(smi_set *set, bool empty, smi_ready *ready)
     return SMI_OK;
 }
 
+static void sweep_if_due(smi_set *set)
+{
+    struct hub *hub = &set->world->hub;
+    uint64_t now = clock_ns();
+    if (now < set->sweep_ns)
+        return;
+    set->sweep_ns = now + SWEEP_INTERVAL_NS;
+    life_sweep(hub->board, hub->socket);
+    hub->on_delay(hub, list_members, set, 0);
+}
+
 smi_status smi_set_try_wait(smi_set *set, smi_ready *ready)
 {
     smi_status status = first_look(set, ready);
     if (status != SMI_AGAIN && status != SMI_END)
         return status;
     if (set->poller.descriptor >= 0)
-        return prepare_for_sleep(set, status == SMI_END, ready);
-    uint64_t now = clock_ns();
-    if (now >= set->sweep_ns) {
-        set->sweep_ns = now + SWEEP_INTERVAL_NS;
-        life_sweep(set->world->hub.board, set->world->hub.socket);
-    }
+        status = prepare_for_sleep(set, status == SMI_END, ready);
+    else
+        sweep_if_due(set);
+    set->poller.vain_waits += status == SMI_AGAIN;
     return status;
+}
+
+static void list_sleeping_members(void *world, end_visitor *visit, void *context)
+{
+    LIST_EACH (node, &((struct world *)world)->sets)
+        if (CONTAINER_OF(node, smi_set, node)->poller.descriptor >= 0)
+            list_members(CONTAINER_OF(node, smi_set, node), visit, context);
+}
+
+void sets_report_delay(struct world *world)
+{
+    world->hub.on_delay(&world->hub, list_sleeping_members, world, 0);
 }
 
 smi_status smi_set_descriptor(smi_set *set, int *descriptor)

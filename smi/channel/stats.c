@@ -9,8 +9,7 @@ static smi_stats snapshot(struct stream *stream)
 {
     const char *label = LOAD_RELAXED(&stream->label);
     const char *direct_label = LOAD_RELAXED(&stream->direct_label);
-    uint32_t context =
-        stream->end.sending ? ((struct smi_tx *)stream)->peer_context : stream_context(stream);
+    uint32_t context = stream->end.sending ? stream->peer_context : stream_context(stream);
     smi_stats stats = {.peer = stream->end.peer,
                        .port = stream->end.port,
                        .sending = stream->end.sending,

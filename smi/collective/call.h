@@ -32,10 +32,6 @@ ALWAYS_INLINE smi_status make_order(const smi_comm *comm, enum kind kind, int ro
         refuse_order(comm, kind, root, port, type, count);
         return SMI_ERR_INVALID;
     }
-    smi_status status =
-        LIKELY(LOAD_ACQUIRE(&comm->group->knows_hosts)) ? SMI_OK : group_learn_hosts(comm->group);
-    if (UNLIKELY(status))
-        return status;
     if (kind != KIND_REDUCE && kind != KIND_ALLREDUCE)
         return SMI_OK;
     return combiner_find(comm->group->kernels, type, op, &order->combiner);

@@ -2,6 +2,7 @@
 #include "channel/call.h"
 #include "collective/call.h"
 #include "collective/engine.h"
+#include "progress/worker.h"
 
 /* Channels that a rank can have opened and closed before the others take part, whatever its
  * capacity. */
@@ -70,9 +71,9 @@ static smi_status open_on(struct engine *engine, const struct order *order, stru
         return refuse_null("the pointer for an end that this rank has");
     if (!direct && !engine_prepare(engine))
         return fail(SMI_ERR_NO_MEMORY, "collective port %d: out of memory", engine->backing.port);
-    smi_status status =
-        engine_await(engine, max_u64(MOST_QUEUED, terms.capacity + 1),
-                     terms.timeout_ns ? user_timeout(terms.timeout_ns) : SMI_FOREVER);
+    smi_status status = engine_await(
+        engine, max_u64(MOST_QUEUED, terms.capacity + 1),
+        terms.timeout_ns ? user_timeout(terms.timeout_ns) : SMI_FOREVER, interrupt_baseline());
     if (status)
         return fail(status,
                     "collective port %d: %s while waiting for earlier collectives to finish",
@@ -102,11 +103,16 @@ static smi_status open_collective(smi_comm *comm, enum kind kind, int root, int 
     struct terms terms = {.type = type};
     smi_status status = make_order(comm, kind, root, port, type, op, count, &order);
     if (status || (status = read_options(options, port, &terms)) ||
+        (status = group_know_hosts(comm->group)) ||
+        (order.combiner.function && (status = workers_start(&comm->world->hub))) ||
         (status = engine_occupy(comm->group, port, &engine)))
         return status;
     order.capacity = terms.capacity;
     order.stamp = terms.stamp = make_stamp(engine->serial, kind, order.combiner.code, root);
     terms.driver = &engine->driver;
+    terms.excused = atomic_load(&engine->driver.excused);
+    if (stamp_root(order.stamp) >= 0)
+        STORE_RELAXED(&comm->group->had_root, true);
     status = open_on(engine, &order, terms, tx, rx);
     if (status)
         atomic_store(&engine->driver.open_ends, 0);

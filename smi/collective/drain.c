@@ -2,6 +2,7 @@
 
 #include "channel/call.h"
 #include "collective/engine.h"
+#include "collective/job.h"
 
 static smi_status close_end(struct engine *engine, bool sending)
 {
@@ -23,41 +24,63 @@ static smi_status close_end(struct engine *engine, bool sending)
 static smi_status hurry(struct engine *engine)
 {
     end_enter(&engine->driver.end);
-    engine->backing.draining = true;
-    if (!engine_idle(engine))
-        task_begin(&engine->driver.end); /* it may be asleep for want of room */
+    engine_hurry(engine);
     end_leave(&engine->driver.end);
     smi_status status = close_end(engine, true);
     close_end(engine, false);
     return status;
 }
 
-static smi_status await(struct engine *engine)
-{
-    smi_status status = engine_await(engine, 1, SMI_FOREVER);
-    return status ? fail(status, "collective port %d: interrupted while passing items on",
-                         engine->backing.port)
-                  : SMI_OK;
-}
-
-/* Gives the first failure, and with `all` goes on after it. */
-static smi_status each_engine(struct groups *groups, smi_status (*act)(struct engine *engine),
-                              bool all)
+smi_status groups_drain(struct groups *groups, uint32_t interrupts)
 {
     smi_status status = SMI_OK;
-    LIST_EACH (group, &groups->list) {
-        LIST_EACH (node, &CONTAINER_OF(group, struct group, node)->engine_list) {
-            smi_status result = all || !status ? act(engine_of(node)) : SMI_OK;
-            status = result ? result : status;
-        }
+    LIST_EACH (node, &groups->list)
+        job_give_up(CONTAINER_OF(node, struct group, node));
+    /* All hurry before any is waited for, since other ranks may wait in another order. */
+    for (struct engine *engine = groups->newest_engine; engine; engine = engine->older) {
+        smi_status result = hurry(engine);
+        status = result ? result : status;
     }
+    for (struct engine *engine = groups->newest_engine; engine; engine = engine->older)
+        if (engine_await(engine, 1, SMI_FOREVER, interrupts))
+            return fail(SMI_ERR_INTERRUPTED,
+                        "collective port %d: interrupted while passing items on",
+                        engine->backing.port);
     return status;
 }
 
-smi_status groups_drain(struct groups *groups)
+static void note_own_items(struct end *end, void *lacks_them)
 {
-    /* All hurry before any is waited for, since other ranks may wait in another order. */
-    smi_status status = each_engine(groups, hurry, true);
-    smi_status waited = each_engine(groups, await, false);
-    return waited ? waited : status;
+    *(bool *)lacks_them |= !end->sending && end->peer == end->hub->world->rank;
+}
+
+int groups_hurry_for_exit(struct groups *groups)
+{
+    int port = -1;
+    for (struct engine *engine = atomic_load(&groups->newest_engine); engine;
+         engine = engine->older) {
+        struct end *end = &engine->driver.end;
+        bool done = engine_idle(engine);
+        if (!done && lock_try(&end->lock)) {
+            if (!engine_idle(engine) && !engine->backing.draining)
+                engine_hurry(engine);
+            if (!engine_idle(engine))
+                end->ops->list_ends(engine, note_own_items, &done);
+            lock_release(&end->lock);
+        }
+        port = done ? port : engine->backing.port;
+    }
+    return port;
+}
+
+smi_status groups_check(struct groups *groups)
+{
+    for (struct engine *engine = groups->newest_engine; engine; engine = engine->older)
+        if (engine->driver.unreported)
+            return fail(SMI_ERR_NO_MEMORY, "items were not passed on: %s",
+                        engine->driver.why ? engine->driver.why : "out of memory");
+    smi_status status = SMI_OK;
+    LIST_EACH (node, &groups->list)
+        status = status ? status : group_check_unread(CONTAINER_OF(node, struct group, node));
+    return status;
 }

@@ -16,6 +16,7 @@ static bool step(struct engine *engine, struct pending *first)
     struct group *group = engine->group;
     if (!run->begun) {
         run->outcome.failure = run->outcome.protest = SMI_OK;
+        first->order.excused = atomic_load(&engine->driver.excused);
         flow_init(&run->flow, group->lanes, &engine->backing, &first->order, &run->outcome);
         plan_tree(&run->flow.plan, &first->order, group->lanes, &group->hosts, false);
     }
@@ -33,6 +34,7 @@ static bool work(struct end *end)
     for (int steps = 0; steps < STEPS_PER_TURN && !list_empty(&engine->queue); steps++) {
         struct pending *first = CONTAINER_OF(engine->queue.next, struct pending, node);
         if (step(engine, first)) {
+            atomic_store(&engine->finished, stamp_serial(first->order.stamp) + 1);
             list_remove(&first->node);
             list_append(&engine->spares, &first->node);
             atomic_fetch_sub(&engine->queued, 1);
@@ -43,12 +45,29 @@ static bool work(struct end *end)
         end->moved = true;
     }
     error_divert(callers_errors);
+    if (list_empty(&engine->queue))
+        STORE_RELAXED(&end->runs_user_code, false);
     return !list_empty(&engine->queue);
 }
 
-static const struct end_ops engine_ops = {work, NULL};
+static void list_legs(void *subject, end_visitor *visit, void *context)
+{
+    struct engine *engine = subject;
+    if (engine->run && engine->run->begun)
+        flow_list_ends(&engine->run->flow, visit, context);
+}
 
-smi_status engine_await(struct engine *engine, size_t most, uint64_t timeout_ns)
+static const struct end_ops engine_ops = {.work = work, .list_ends = list_legs};
+
+void engine_hurry(struct engine *engine)
+{
+    engine->backing.draining = true;
+    if (!engine_idle(engine))
+        task_begin(&engine->driver.end); /* it may be asleep for want of room */
+}
+
+smi_status engine_await(struct engine *engine, size_t most, uint64_t timeout_ns,
+                        uint32_t interrupts)
 {
     struct end *end = &engine->driver.end;
     struct wait wait;
@@ -56,6 +75,7 @@ smi_status engine_await(struct engine *engine, size_t most, uint64_t timeout_ns)
     if (atomic_load(&engine->queued) < most)
         return SMI_OK;
     wait_begin(&wait, end->hub, FUTEX_EVERYONE, timeout_ns, list_one_end, end);
+    wait.interrupts = interrupts;
     while (atomic_load(&engine->queued) >= most && !(status = wait_pause(&wait)))
         if (task_step(end, wait.arming))
             wait_moved(&wait);
@@ -85,6 +105,8 @@ void engine_start(struct engine *engine, const struct order *order)
     list_remove(&pending->node);
     list_append(&engine->queue, &pending->node);
     atomic_fetch_add(&engine->queued, 1);
+    if (order->combiner.function)
+        STORE_RELEASE(&end->runs_user_code, true);
     task_begin(end);
     end_leave(end);
     task_attend(end);
@@ -106,16 +128,18 @@ static struct engine *take_spare(struct group *group)
                                              .lane = SMI_LANE_COLLECTIVE,
                                              .peer = SMI_ANY_SOURCE,
                                              .task.poller = &hub->background},
-                              .backing.driver = &engine->driver};
+                              .backing.driver = &engine->driver,
+                              .older = LOAD_RELAXED(&group->all->newest_engine)};
     list_init(&engine->queue);
     list_init(&engine->spares);
     list_init(&engine->backing.members);
     poller_init(&engine->backing.poller, &engine->driver.end);
     list_append(spares, &engine->node);
+    STORE_RELEASE(&group->all->newest_engine, engine);
     return engine;
 }
 
-static bool is_vacant(struct engine *engine)
+bool engine_is_vacant(struct engine *engine)
 {
     return !atomic_load(&engine->driver.open_ends) && engine_idle(engine);
 }
@@ -129,20 +153,37 @@ static struct ledger_entry entry_of(const struct group *group, int port)
 static void evict_or_pass(struct group *group)
 {
     struct engine *engine = engine_of(group->engine_list.next);
-    bool goes =
-        is_vacant(engine) && ledger_put(&group->lanes->world->table.ledger,
-                                        entry_of(group, engine->backing.port), engine->serial);
+    bool goes = engine_is_vacant(engine) &&
+                ledger_put(&group->lanes->world->table.ledger,
+                           entry_of(group, engine->backing.port), engine->serial);
     if (goes)
         map_remove(&group->engines, &engine->by_port);
     list_remove(&engine->node);
     list_append(goes ? &group->all->spare_engines : &group->engine_list, &engine->node);
 }
 
-static struct engine *find_or_create(struct group *group, int port)
+struct engine *engine_find(struct group *group, int port)
 {
     struct map_node *known = map_find(&group->engines, (uint64_t)port);
+    return known ? CONTAINER_OF(known, struct engine, by_port) : NULL;
+}
+
+uint64_t engine_finished(struct group *group, int port)
+{
+    struct engine *engine = engine_find(group, port);
+    if (engine && !engine_is_vacant(engine))
+        return atomic_load(&engine->finished);
+    if (group->freed)
+        return UINT64_MAX;
+    return engine ? engine->serial
+                  : ledger_get(&group->lanes->world->table.ledger, entry_of(group, port));
+}
+
+static struct engine *find_or_create(struct group *group, int port)
+{
+    struct engine *known = engine_find(group, port);
     if (known)
-        return CONTAINER_OF(known, struct engine, by_port);
+        return known;
     /* Two for each new one, so that those that are passed over do not make the number creep up. */
     for (int turn = 0; turn < 2 && group->engines.count >= KEPT_ENGINES; turn++)
         evict_or_pass(group);
@@ -158,6 +199,9 @@ static struct engine *find_or_create(struct group *group, int port)
     engine->serial = ledger_get(&group->lanes->world->table.ledger, entry_of(group, port));
     engine->driver.end.port = engine->backing.port = port;
     engine->driver.failed_stamp = 0;
+    engine->driver.comm = group->lanes;
+    atomic_store(&engine->driver.excused, engine->serial);
+    atomic_store(&engine->finished, engine->serial);
     return engine;
 }
 
@@ -181,7 +225,7 @@ smi_status engine_occupy(struct group *group, int port, struct engine **result)
 bool engines_idle(struct group *group)
 {
     LIST_EACH (node, &group->engine_list) {
-        if (!is_vacant(engine_of(node))) {
+        if (!engine_is_vacant(engine_of(node))) {
             /* The list now begins here, so the next call does not pass the same ones again. */
             list_remove(&group->engine_list);
             list_append(node, &group->engine_list);

@@ -33,13 +33,15 @@ struct engine {
     /* Under the driver's lock while it has a task. */
     struct list queue; /* of pending; the first is running */
     struct list spares;
-    _Atomic size_t queued; /* any thread reads it */
+    _Atomic size_t queued;     /* any thread reads it */
+    _Atomic uint64_t finished; /* it has nothing more to do for serial numbers below this */
     struct run *run;
     struct backing backing;
 
     struct group *group;
     struct map_node by_port;
     struct list node;
+    struct engine *older; /* of all that its world has made */
 };
 
 /* Gives the port's engine to one thread, until it sets `open_ends`; or SMI_ERR_BUSY. */
@@ -56,8 +58,13 @@ static inline bool engine_idle(struct engine *engine)
 }
 
 /* Waits until fewer than `most` collectives are queued. Gives an unexplained timeout or interrupt.
- */
-smi_status engine_await(struct engine *engine, size_t most, uint64_t timeout_ns);
+ * `interrupts` is the baseline. */
+smi_status engine_await(struct engine *engine, size_t most, uint64_t timeout_ns,
+                        uint32_t interrupts);
+
+/* Between enter and leave. Lets the engine buffer what a slow rank has not taken, since this rank
+ * wants to leave. */
+void engine_hurry(struct engine *engine);
 
 /* For the occupant. The first makes sure that the second cannot fail; false without memory. */
 bool engine_prepare(struct engine *engine);
@@ -65,6 +72,10 @@ void engine_start(struct engine *engine, const struct order *order);
 
 /* ---- With the hub's mutex held, or no other thread left ---- */
 
+struct engine *engine_find(struct group *group, int port); /* or NULL */
+bool engine_is_vacant(struct engine *engine);              /* idle, with no end open */
+/* The rank has nothing more to do for the port's serial numbers below this. */
+uint64_t engine_finished(struct group *group, int port);
 bool engines_idle(struct group *group);
 void engines_retire(struct group *group);
 void engines_destroy(struct list *spares);

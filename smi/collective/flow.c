@@ -11,11 +11,15 @@
 
 /* ---- Failures ---- */
 
-static void keep_explanation(struct flow *flow)
+static void keep_explanation(struct flow *flow, smi_status status)
 {
+    struct hub *hub = &flow->lanes->world->hub;
+    if (status == SMI_ERR_MISMATCH)
+        note_mismatch(hub, flow->backing ? SMI_LANE_COLLECTIVE : SMI_LANE_BUFFERS,
+                      flow->backing ? flow->backing->port : 0, flow->order->stamp);
     snprintf(flow->outcome->why, sizeof flow->outcome->why, "%s", smi_last_error());
     if (flow->backing)
-        driver_note_failure(flow->backing->driver, flow->order->stamp);
+        driver_note_failure(flow->backing->driver, flow->order->stamp, status);
 }
 
 void flow_fail(struct flow *flow, smi_status status)
@@ -23,7 +27,7 @@ void flow_fail(struct flow *flow, smi_status status)
     if (flow->outcome->failure)
         return;
     flow->outcome->failure = status;
-    keep_explanation(flow);
+    keep_explanation(flow, status);
 }
 
 void flow_protest(struct flow *flow, struct stage *stage, smi_status status)
@@ -33,13 +37,23 @@ void flow_protest(struct flow *flow, struct stage *stage, smi_status status)
     if (flow->outcome->protest || flow->outcome->failure)
         return;
     flow->outcome->protest = status;
-    keep_explanation(flow);
+    keep_explanation(flow, status);
+}
+
+static bool suspends(struct flow *flow, smi_status status)
+{
+    if (status != SMI_ERR_NO_MEMORY || flow->backing || flow->outcome->failure)
+        return false;
+    flow->suspended_by = status;
+    return true;
 }
 
 /* Takes what a call on an outgoing leg gave, and gives false for SMI_AGAIN. */
 static bool heed(struct flow *flow, struct stage *stage, struct leg *leg, smi_status status)
 {
     const smi_tx *tx = (const smi_tx *)leg->stream;
+    if (suspends(flow, status))
+        return false;
     if (status > SMI_AGAIN) {
         flow_protest(flow, stage, status);
         leg_close_out(leg, cause_of(status));
@@ -233,7 +247,7 @@ static void advance(struct flow *flow, struct stage *stage)
             heed(flow, stage, leg, leg_open_out(flow, leg, CAUSE_NONE));
     if (!status)
         status = move_batch(flow, stage);
-    if (status > SMI_AGAIN) {
+    if (status > SMI_AGAIN && !suspends(flow, status)) {
         flow_fail(flow, status);
         flow->moved = true;
     }
@@ -249,7 +263,8 @@ static bool wind_up(struct flow *flow, struct stage *stage)
     for (struct leg *leg = stage->outs; leg < stage->outs + stage->out_count; leg++) {
         if (leg->state == LEG_DONE)
             continue;
-        if (heed(flow, stage, leg, leg_open_out(flow, leg, stage->verdict)))
+        if (heed(flow, stage, leg, leg_open_out(flow, leg, stage->verdict)) ||
+            (stage->verdict && !flow->backing))
             leg_close_out(leg, stage->verdict);
         else
             done = false;
@@ -273,22 +288,14 @@ bool flow_step(struct flow *flow, bool arm)
             end_stage(flow, stage, cause_of(flow->outcome->failure));
         done &= stage->over && wind_up(flow, stage);
     }
-    if (done)
-        flow_abandon(flow);
+    if (done) {
+        free(flow->space);
+        flow->space = NULL;
+    }
     return done;
 }
 
-void flow_abandon(struct flow *flow)
-{
-    struct plan *plan = &flow->plan;
-    for (struct leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++)
-        if (leg->state == LEG_CLAIMED)
-            leg_close_out(leg, CAUSE_CLOSED);
-    free(flow->space);
-    flow->space = NULL;
-}
-
-void flow_list_ends(void *subject, void (*visit)(struct end *end, void *context), void *context)
+void flow_list_ends(void *subject, end_visitor *visit, void *context)
 {
     struct plan *plan = &((struct flow *)subject)->plan;
     for (struct leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {

@@ -1,10 +1,13 @@
 /* Carries out a plan, a batch at a time and without waiting.
  *
- * Every leg's channel is opened exactly once, whatever goes wrong, so that no rank waits in vain.
+ * Every leg's channel is opened once, whatever goes wrong, so that no rank waits in vain.
  * A failure on an incoming leg ends the flow: its cause goes down the outgoing legs as an abort,
  * and up the other incoming ones as a refusal. A failure on an outgoing leg ends that leg alone,
  * since the others do not depend on it, and goes up as a protest, which stops the items at their
- * origin.
+ * origin. A rank that cannot be told, for want of room or memory, finds out by an inquiry.
+ *
+ * A flow on whole buffers does not fail for a shortage of memory. It is suspended, as for a
+ * timeout.
  */
 #ifndef SMI_COLLECTIVE_FLOW_H
 #define SMI_COLLECTIVE_FLOW_H
@@ -36,7 +39,8 @@ struct flow {
     const struct order *order;
     struct outcome *outcome;
     bool arming, moved;
-    unsigned char *space; /* for records larger than FOLD_BYTES */
+    smi_status suspended_by; /* or SMI_OK */
+    unsigned char *space;    /* for records larger than FOLD_BYTES */
     struct plan plan;
 };
 
@@ -49,21 +53,19 @@ static inline void flow_init(struct flow *flow, struct smi_comm *lanes, struct b
     flow->order = order;
     flow->outcome = outcome;
     flow->space = NULL;
+    flow->suspended_by = SMI_OK;
 }
 
 /* Gives true when every leg is done. Otherwise `moved` says whether to call again at once; if it is
  * false and `arm` was set, a leg's ticket will be rung. */
 bool flow_step(struct flow *flow, bool arm);
 
-/* Lets go of a flow that has failed, without telling the ranks that have no room to be told. */
-void flow_abandon(struct flow *flow);
-
 /* These note a failure that was just explained. */
 void flow_fail(struct flow *flow, smi_status status);
 void flow_protest(struct flow *flow, struct stage *stage, smi_status status);
 
 /* A wait_lister. */
-void flow_list_ends(void *flow, void (*visit)(struct end *end, void *context), void *context);
+void flow_list_ends(void *flow, end_visitor *visit, void *context);
 
 /* Combines a value with the next leg's. `space` has two areas of `area_bytes`; the result goes to
  * `out` if that is not NULL and the operator allows, and otherwise to one of them. */

@@ -2,6 +2,7 @@
 
 #include "channel/call.h"
 #include "collective/engine.h"
+#include "collective/job.h"
 
 #include <stdlib.h>
 
@@ -12,9 +13,8 @@ static struct group *group_of(struct list *node)
     return CONTAINER_OF(node, struct group, node);
 }
 
-/* `size` seats are the caller's to fill, unless it is a world. */
-static struct group *create(struct groups *all, struct world *world, uint32_t context, int rank,
-                            int size)
+struct group *group_create(struct groups *all, struct world *world, uint32_t context, int rank,
+                           int size)
 {
     struct group *group =
         calloc(1, sizeof *group + (context ? (size_t)size : 0) * sizeof(struct seat));
@@ -29,15 +29,30 @@ static struct group *create(struct groups *all, struct world *world, uint32_t co
                                                .group = group};
     group->kernels = best_fold_kernels();
     group->all = all;
+    group->by_context.key = context >> LANE_BITS;
     group->knows_hosts = context != 0;
     list_init(&group->engine_list);
     return group;
+}
+
+void group_admit(struct group *group)
+{
+    list_append(&group->all->list, &group->node);
+    map_insert(&group->all->by_context, &group->by_context);
+}
+
+struct group *group_find(struct groups *groups, uint32_t context)
+{
+    struct map_node *node = map_find(&groups->by_context, context >> LANE_BITS);
+    return node ? CONTAINER_OF(node, struct group, by_context) : NULL;
 }
 
 static void destroy(struct group *group)
 {
     engines_retire(group);
     list_remove(&group->node);
+    map_remove(&group->all->by_context, &group->by_context);
+    free(group->sequence.job);
     hosts_destroy(&group->hosts);
     free(group);
 }
@@ -47,10 +62,10 @@ smi_status groups_init(struct groups *groups, struct world *world)
     list_init(&groups->list);
     list_init(&groups->freed);
     list_init(&groups->spare_engines);
-    world->comm.group = create(groups, world, 0, world->comm.rank, world->comm.size);
-    if (!world->comm.group)
+    if (!map_prepare(&groups->by_context) ||
+        !(world->comm.group = group_create(groups, world, 0, world->comm.rank, world->comm.size)))
         return fail(SMI_ERR_NO_MEMORY, "out of memory");
-    list_append(&groups->list, &world->comm.group->node);
+    group_admit(world->comm.group);
     return SMI_OK;
 }
 
@@ -111,102 +126,44 @@ void groups_destroy(struct groups *groups)
     LIST_EACH (node, &groups->list)
         destroy(group_of(node));
     engines_destroy(&groups->spare_engines);
+    map_destroy(&groups->by_context);
 }
 
-/* ---- Splitting and freeing ---- */
+/* ---- Freeing ---- */
 
-struct candidate {
-    int32_t color, key, rank;
-    struct seat seat;
-};
-
-static int by_key(const void *a, const void *b)
+static smi_status check_port(struct group *group, enum smi_lane lane, int port, uint64_t excused,
+                             uint64_t made)
 {
-    const struct candidate *one = a;
-    const struct candidate *other = b;
-    if (one->key != other->key)
-        return one->key < other->key ? -1 : 1;
-    return one->rank - other->rank;
-}
-
-static bool find_hosts(struct group *group, const struct hosts *parents,
-                       const struct candidate *members)
-{
-    const struct smi_comm *comm = group->lanes;
-    if (parents->count <= 1)
-        return true;
-    int *names = calloc((size_t)comm->size, sizeof *names);
-    for (int rank = 0; names && rank < comm->size; rank++)
-        names[rank] = parents->of_rank[members[rank].rank];
-    bool found = names && hosts_init(&group->hosts, names, parents->count, comm->rank, comm->size);
-    free(names);
-    return found;
-}
-
-static smi_status form(smi_comm *parent, struct candidate mine, struct candidate *all,
-                       smi_comm **part)
-{
-    struct hub *hub = &parent->world->hub;
-    int size = 0;
-    int rank = 0;
-    for (int i = 0; i < parent->size; i++) {
-        if (all[i].color == mine.color) {
-            rank += by_key(&all[i], &mine) < 0;
-            all[size++] = all[i];
-        }
+    smi_comm *comm = &group->lanes[lane];
+    struct world *world = comm->world;
+    smi_status status = SMI_OK;
+    for (int rank = 0; rank < comm->size && excused < made && !status; rank++) {
+        uint64_t key = stream_key(comm->context, world_rank_of(comm, rank), port, false);
+        pthread_mutex_lock(&world->hub.mutex);
+        bool has_sent = table_find(&world->table, key) && rank != comm->rank;
+        pthread_mutex_unlock(&world->hub.mutex);
+        if (has_sent)
+            status = recv_check_unread(comm, rank, port, excused, made);
     }
-    qsort(all, (size_t)size, sizeof *all, by_key);
-    struct group *group = create(parent->group->all, parent->world, mine.seat.context, rank, size);
-    if (!group || !find_hosts(group, &parent->group->hosts, all)) {
-        free(group);
-        return fail(SMI_ERR_NO_MEMORY, "out of memory");
-    }
-    for (int i = 0; i < size; i++)
-        group->seats[i] = all[i].seat;
-    pthread_mutex_lock(&hub->mutex);
-    list_append(&group->all->list, &group->node);
-    pthread_mutex_unlock(&hub->mutex);
-    *part = group->lanes;
-    return SMI_OK;
-}
-
-/* 0 if there are none left. They are never used again, so a late link cannot reach a stranger. */
-static uint32_t take_context(smi_comm *comm)
-{
-    struct groups *all = comm->group->all;
-    pthread_mutex_lock(&comm->world->hub.mutex);
-    bool left = all->contexts_given + 1 < 1U << (CONTEXT_BITS - LANE_BITS);
-    uint32_t context = left ? ++all->contexts_given << LANE_BITS : 0;
-    pthread_mutex_unlock(&comm->world->hub.mutex);
-    return context;
-}
-
-smi_status smi_comm_split(smi_comm *comm, int color, int key, smi_comm **part)
-{
-    smi_status status = check_comm(comm);
-    if (status || !part)
-        return status ? status : refuse_null("the pointer for the communicator");
-    if (color < SMI_NO_COLOR)
-        return fail(SMI_ERR_INVALID, "a color is 0 or more, or SMI_NO_COLOR, not %d", color);
-    struct candidate mine = {color, key, comm->rank, {comm->world->comm.rank, take_context(comm)}};
-    if (!mine.seat.context)
-        return fail(SMI_ERR_NO_MEMORY, "this rank has made all the %u communicators that it can",
-                    comm->group->all->contexts_given);
-    struct candidate *all = calloc((size_t)comm->size, sizeof *all);
-    if (!all)
-        return fail(SMI_ERR_NO_MEMORY, "out of memory");
-    status = smi_allgather(comm, SMI_RECORD(sizeof mine), &mine, all, 1);
-    if (!status && color == SMI_NO_COLOR)
-        *part = NULL;
-    else if (!status)
-        status = form(comm, mine, all, part);
-    free(all);
     return status;
 }
 
-smi_status smi_comm_dup(smi_comm *comm, smi_comm **copy)
+smi_status group_check_unread(struct group *group)
 {
-    return smi_comm_split(comm, 0, 0, copy);
+    struct hub *hub = &group->lanes->world->hub;
+    if (!atomic_exchange(&group->had_root, false))
+        return SMI_OK;
+    hub_dispatch(hub);
+    smi_status status =
+        check_port(group, SMI_LANE_BUFFERS, 0, atomic_load(&group->sequence.excused),
+                   atomic_load(&group->sequence.begun));
+    LIST_EACH (node, &group->engine_list) {
+        struct engine *engine = engine_of(node);
+        if (!status && engine_is_vacant(engine))
+            status = check_port(group, SMI_LANE_COLLECTIVE, engine->backing.port,
+                                atomic_load(&engine->driver.excused), engine->serial);
+    }
+    return status;
 }
 
 /* It goes if nothing depends on it, or else waits for its next turn. With the hub's mutex held. */
@@ -230,11 +187,14 @@ smi_status smi_comm_free(smi_comm *comm)
         return fail(SMI_ERR_INVALID, "a world is not freed, but finalized");
     struct world *world = comm->world;
     struct groups *all = comm->group->all;
+    job_give_up(comm->group);
+    status = group_check_unread(comm->group);
     pthread_mutex_lock(&world->hub.mutex);
+    comm->group->freed = true;
     struct list *node;
     for (int turn = 0; turn < RETRIES && (node = list_take(&all->freed)); turn++)
         reap(CONTAINER_OF(node, struct group, among_freed));
     reap(comm->group);
     pthread_mutex_unlock(&world->hub.mutex);
-    return SMI_OK;
+    return status;
 }

@@ -3,6 +3,7 @@
 #define SMI_COLLECTIVE_GROUP_H
 
 #include "collective/kernels.h"
+#include "collective/sequence.h"
 #include "collective/tree.h"
 #include "stream/stream.h"
 
@@ -11,13 +12,16 @@ struct group {
     const struct fold_kernels *kernels;
     struct hosts hosts;
     _Atomic bool knows_hosts;
-    uint64_t serial; /* of the next collective on whole buffers */
+    _Atomic bool had_root; /* in a collective, so that a disagreement may have gone unseen */
+    struct sequence sequence;
     struct groups *all;
 
     /* Under the hub's mutex. */
     struct map engines; /* by port */
     struct list engine_list;
     struct list node, among_freed;
+    struct map_node by_context;
+    bool freed;
 
     struct seat seats[];
 };
@@ -26,7 +30,9 @@ struct group {
 struct groups {
     struct list list;
     struct list freed; /* those of the list that the user has freed; they are still needed */
+    struct map by_context;
     struct list spare_engines;
+    _Atomic(struct engine *) newest_engine; /* any thread may follow that chain */
     uint32_t contexts_given;
 };
 
@@ -34,6 +40,21 @@ struct groups {
 smi_status groups_init(struct groups *groups, struct world *world);
 /* A world finds out which ranks share a host only when a collective first needs to know. */
 smi_status group_learn_hosts(struct group *group);
+
+static inline smi_status group_know_hosts(struct group *group)
+{
+    return LIKELY(LOAD_ACQUIRE(&group->knows_hosts)) ? SMI_OK : group_learn_hosts(group);
+}
+
+/* `size` seats are the caller's to fill, unless it is a world. NULL without memory. */
+struct group *group_create(struct groups *all, struct world *world, uint32_t context, int rank,
+                           int size);
+/* These two need the hub's mutex. */
+void group_admit(struct group *group);                             /* to its world's list */
+struct group *group_find(struct groups *groups, uint32_t context); /* or NULL */
+/* Returns SMI_ERR_MISMATCH if a rank has sent its part of a collective that this rank, which has
+ * made that call too, did not expect. */
+smi_status group_check_unread(struct group *group);
 void groups_destroy(struct groups *groups);
 
 #endif

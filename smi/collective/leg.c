@@ -61,7 +61,8 @@ static void detach(struct leg *leg)
 smi_status leg_open_in(struct flow *flow, struct leg *leg)
 {
     const struct order *order = flow->order;
-    struct terms terms = {.type = order->type, .count = leg->count, .stamp = order->stamp};
+    struct terms terms = {
+        .type = order->type, .count = leg->count, .stamp = order->stamp, .excused = order->excused};
     smi_rx *rx;
     if (leg->state != LEG_NEW)
         return SMI_OK;
@@ -71,7 +72,7 @@ smi_status leg_open_in(struct flow *flow, struct leg *leg)
     smi_status status =
         recv_open(lane_for(flow, leg, true), peer_for(flow, leg), port_for(flow), &terms, &rx);
     if (status)
-        leg->state = LEG_DONE;
+        leg->state = LEG_NEW;
     else
         attach(flow, leg, &rx->stream);
     return status;

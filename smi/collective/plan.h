@@ -19,6 +19,7 @@ struct order {
     uint64_t count;    /* for each rank */
     uint64_t capacity; /* in items */
     stamp_bits stamp;
+    uint64_t excused; /* see struct smi_rx */
     struct combiner combiner;
     unsigned char *in, *out; /* for whole buffers */
 };

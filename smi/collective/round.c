@@ -2,7 +2,26 @@
 
 #include "channel/call.h"
 
-#include <stdlib.h>
+ALWAYS_INLINE uint64_t time_left(const struct round *round)
+{
+    if (LIKELY(round->deadline_ns == SMI_FOREVER))
+        return SMI_FOREVER;
+    return round->deadline_ns - min_u64(clock_ns(), round->deadline_ns);
+}
+
+smi_status round_send(struct round *round, int peer, const void *items, size_t n)
+{
+    const struct order *order = round->flow.order;
+    return send_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
+                        order->stamp, time_left(round));
+}
+
+smi_status round_recv(struct round *round, int peer, void *items, size_t n)
+{
+    const struct order *order = round->flow.order;
+    return recv_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
+                        order->stamp, order->excused, time_left(round));
+}
 
 /* ---- Short folds, with one message for each leg ---- */
 
@@ -17,101 +36,106 @@ static bool is_short(const struct flow *flow)
     return true;
 }
 
-/* Gives false if a failure leaves the rest to the flow. */
-static bool receive_and_fold(struct flow *flow, struct stage *stage, unsigned char *space,
-                             unsigned char **result)
+/* These return false after a suspension, or a failure that leaves the rest to the flow. */
+
+static bool receive_and_fold(struct round *round, struct stage *stage)
 {
-    const struct order *order = flow->order;
     size_t n = stage->ins->count;
     struct leg *last = &stage->outs[stage->out_count - 1];
     unsigned char *out = stage->out_count && last->peer == OWN ? last->buffer : NULL;
     for (struct leg *leg = stage->ins; leg < stage->outs; leg++) {
+        if (UNLIKELY(leg->state == LEG_DONE))
+            continue;
         unsigned char *next = leg->peer == OWN           ? leg->buffer
                               : leg == stage->ins && out ? out
-                                                         : space + 2 * MESSAGE_BYTES;
-        smi_status status = leg->peer == OWN
-                                ? SMI_OK
-                                : recv_stamped(&flow->lanes[SMI_LANE_BUFFERS], leg->peer,
-                                               order->type, next, n, order->stamp);
-        leg->state = status == SMI_ERR_INTERRUPTED ? LEG_NEW : LEG_DONE;
+                                                         : round->space + 2 * MESSAGE_BYTES;
+        smi_status status = leg->peer == OWN ? SMI_OK : round_recv(round, leg->peer, next, n);
+        if (UNLIKELY(status) && round_suspends(round, status))
+            return false;
+        leg->state = LEG_DONE;
         if (UNLIKELY(status)) {
-            flow_fail(flow, status);
+            flow_fail(&round->flow, status);
             return false;
         }
-        *result = leg == stage->ins || !n
-                      ? next
-                      : fold_pair(order, *result, next, leg->lower, n,
-                                  leg + 1 == stage->outs ? out : NULL, space, MESSAGE_BYTES);
+        round->value =
+            leg == stage->ins || !n
+                ? next
+                : fold_pair(round->flow.order, round->value, next, leg->lower, n,
+                            leg + 1 == stage->outs ? out : NULL, round->space, MESSAGE_BYTES);
     }
     return true;
 }
 
-static bool send_copies(struct flow *flow, struct stage *stage, const unsigned char *value)
+static bool send_copies(struct round *round, struct stage *stage)
 {
-    const struct order *order = flow->order;
     for (struct leg *leg = stage->outs; leg < stage->outs + stage->out_count; leg++) {
         smi_status status = SMI_OK;
+        if (UNLIKELY(leg->state == LEG_DONE))
+            continue;
         if (leg->peer != OWN)
-            status = send_stamped(&flow->lanes[SMI_LANE_BUFFERS], leg->peer, order->type, value,
-                                  leg->count, order->stamp);
-        else if (leg->buffer != value && leg->count)
-            copy_bytes(leg->buffer, value, leg->count * order->item_size);
-        leg->state = LEG_DONE;
-        if (UNLIKELY(status == SMI_ERR_INTERRUPTED)) {
-            flow_fail(flow, status);
+            status = round_send(round, leg->peer, round->value, leg->count);
+        else if (leg->buffer != round->value && leg->count)
+            copy_bytes(leg->buffer, round->value, leg->count * round->flow.order->item_size);
+        if (UNLIKELY(status) && round_suspends(round, status))
             return false;
-        }
+        leg->state = LEG_DONE;
         if (UNLIKELY(status))
-            flow_protest(flow, stage, status);
+            flow_protest(&round->flow, stage, status);
     }
     return true;
 }
 
-static bool run_short(struct flow *flow)
+static bool run_short(struct round *round)
 {
-    _Alignas(64) unsigned char space[3 * MESSAGE_BYTES];
-    struct plan *plan = &flow->plan;
-    for (struct stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++) {
-        unsigned char *value = space;
-        if (!receive_and_fold(flow, stage, space, &value) || !send_copies(flow, stage, value))
+    struct plan *plan = &round->flow.plan;
+    for (struct stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+        if (!receive_and_fold(round, stage) || !send_copies(round, stage))
             return false;
-    }
     return true;
 }
 
 /* ---- All others ---- */
 
-static void run_flow(struct flow *flow)
+/* A flow that has failed never waits. */
+static void run_flow(struct round *round)
 {
+    struct flow *flow = &round->flow;
     struct wait wait;
     bool waiting = false;
+    smi_status status = SMI_OK;
     wait.arming = false;
-    while (!flow_step(flow, wait.arming)) {
-        if (flow->outcome->failure == SMI_ERR_INTERRUPTED) {
-            flow_abandon(flow);
+    while (!status && !flow_step(flow, wait.arming)) {
+        if (flow->outcome->failure)
+            continue;
+        if (flow->suspended_by)
             break;
-        }
         if (flow->moved) {
             if (waiting)
                 wait_moved(&wait);
-            continue;
+            status = time_left(round) ? SMI_OK : SMI_ERR_TIMEOUT;
         }
-        if (!waiting)
-            wait_begin(&wait, &flow->lanes->world->hub, FUTEX_EVERYONE, SMI_FOREVER, flow_list_ends,
-                       flow);
-        waiting = true;
-        if (wait_pause(&wait)) {
-            flow->outcome->failure = SMI_OK; /* an interrupt counts for more than any other */
-            flow_fail(flow,
-                      fail(SMI_ERR_INTERRUPTED, "%s: interrupted", kind_name(flow->order->kind)));
+        else {
+            if (!waiting)
+                wait_begin(&wait, &flow->lanes->world->hub, FUTEX_EVERYONE, time_left(round),
+                           flow_list_ends, flow);
+            waiting = true;
+            status = wait_pause(&wait);
         }
     }
     if (waiting)
         wait_end(&wait);
+    if (flow->outcome->failure)
+        flow->suspended_by = SMI_OK;
+    if (status)
+        flow->suspended_by = fail(status, "%s: %s", kind_name(stamp_kind(flow->order->stamp)),
+                                  status == SMI_ERR_TIMEOUT ? "timed out" : "interrupted");
 }
 
-void round_run(struct flow *flow)
+bool round_run(struct round *round)
 {
-    if (flow->outcome->failure || !is_short(flow) || !run_short(flow))
-        run_flow(flow);
+    struct flow *flow = &round->flow;
+    if ((flow->outcome->failure || !is_short(flow) || !run_short(round)) && !flow->suspended_by)
+        run_flow(round);
+    round->under_way = flow->suspended_by != SMI_OK;
+    return !round->under_way;
 }

@@ -1,4 +1,4 @@
-/* Runs a plan on whole buffers to its end, in the calling thread. */
+/* Runs a plan on whole buffers in the calling thread. */
 #ifndef SMI_COLLECTIVE_ROUND_H
 #define SMI_COLLECTIVE_ROUND_H
 
@@ -7,6 +7,28 @@
 /* A message this short is within every stream's capacity, so two ranks can both send first. */
 #define MESSAGE_BYTES DEFAULT_CAPACITY_BYTES
 
-void round_run(struct flow *flow);
+struct round {
+    struct flow flow;
+    uint64_t deadline_ns; /* of the call, or SMI_FOREVER */
+    bool under_way;       /* its plan is to be resumed */
+    unsigned char *value; /* what a fold of messages has come to so far */
+    _Alignas(64) unsigned char space[3 * MESSAGE_BYTES];
+};
+
+/* Returns true at the plan's end or after a failure, and false if the flow is suspended. */
+bool round_run(struct round *round);
+
+/* One message of the round's collective. */
+smi_status round_send(struct round *round, int peer, const void *items, size_t n);
+smi_status round_recv(struct round *round, int peer, void *items, size_t n);
+
+/* Suspends the flow if that is what the status of a message calls for. */
+static inline bool round_suspends(struct round *round, smi_status status)
+{
+    if (status != SMI_ERR_TIMEOUT && status != SMI_ERR_INTERRUPTED && status != SMI_ERR_NO_MEMORY)
+        return false;
+    round->flow.suspended_by = status;
+    return true;
+}
 
 #endif

@@ -108,7 +108,7 @@ static smi_status receive_piece(struct smi_rx *rx, struct transfer *transfer,
     smi_status status = find_items(rx);
     if (status)
         return status;
-    if (rx->source->phase != PHASE_OFFER || rx->source->stream.far ||
+    if (rx->staged || rx->source->phase != PHASE_OFFER || rx->source->stream.far ||
         strcmp(rx->source->offer.transport, direct->name) != 0)
         return receive_staged(rx, transfer);
     rx->stream.end.moved = true;

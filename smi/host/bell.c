@@ -17,7 +17,8 @@ static bool send_from(int from, struct address address, const void *message, siz
            errno == ECONNREFUSED;
 }
 
-bool bell_send(const struct board *board, int from, int rank, const void *message, size_t bytes)
+static bool send_datagram(const struct board *board, int from, int rank, const void *message,
+                          size_t bytes)
 {
     DEFER_CANCELLATION;
     struct address address = address_of_bell(board->id, rank);
@@ -33,8 +34,16 @@ bool bell_send(const struct board *board, int from, int rank, const void *messag
 void bell_kick_service(const struct board *board, int from, int rank)
 {
     if (!atomic_exchange(&board->slots[rank].service_kicked, 1) &&
-        !bell_send(board, from, rank, "", 1))
+        !send_datagram(board, from, rank, "", 1))
         atomic_store(&board->slots[rank].service_kicked, 0);
+}
+
+void bell_send_note(const struct board *board, int from, int rank, int source, const void *body,
+                    size_t bytes)
+{
+    struct note note = {board->header->token, source, (uint32_t)bytes, {0}};
+    memcpy(note.body, body, bytes);
+    send_datagram(board, from, rank, &note, offsetof(struct note, body) + bytes);
 }
 
 void bell_wake_sleepers(struct board_slot *slot, uint32_t mask)

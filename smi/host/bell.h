@@ -13,8 +13,21 @@ static inline uint32_t ticket_mask(uint32_t ticket)
 /* `socket` is any datagram socket, or -1. */
 void bell_ring(const struct board *board, int socket, int rank, uint32_t ticket);
 void bell_kick_service(const struct board *board, int socket, int rank);
-/* Sends a datagram to the rank's service thread. Returns false if there was no room for it. */
-bool bell_send(const struct board *board, int socket, int rank, const void *message, size_t bytes);
+
+/* A note is a datagram for a rank's service thread. It needs no link and no memory, and may be
+ * lost.
+ */
+#define MAX_NOTE_BYTES 3072
+
+struct note {
+    uint64_t token; /* the board's, since any process can send to the socket */
+    int32_t source; /* in the world */
+    uint32_t bytes;
+    _Alignas(8) unsigned char body[MAX_NOTE_BYTES];
+};
+
+void bell_send_note(const struct board *board, int socket, int rank, int source, const void *body,
+                    size_t bytes);
 
 /* Sleeps unless the bell has rung since `rings` was read from the slot. */
 void bell_sleep(struct board_slot *slot, uint32_t rings, uint32_t mask, uint64_t deadline_ns);

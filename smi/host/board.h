@@ -26,7 +26,8 @@ struct board {
 
     struct list node;
     ino_t inode;
-    unsigned users;
+    _Atomic unsigned users;
+    _Atomic unsigned stalled_threads; /* of this process, in waits of any of those ranks */
 };
 
 smi_status board_create(const char *name, int size, bool launched, struct board **board);

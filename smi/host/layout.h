@@ -14,7 +14,7 @@
 #include <stdbool.h>
 
 #define BOARD_MAGIC 0x21494d53U /* "SMI!" */
-#define WIRE_VERSION 1
+#define WIRE_VERSION 2
 #define JOB_NAME_MAX 80
 #define RANK_WORDS (SMI_MAX_HOST_RANKS / 64)
 
@@ -43,9 +43,10 @@ struct board_header {
     _Atomic uint32_t verdict; /* a futex */
     _Atomic uint32_t gone;    /* ranks that have left or been lost */
     char name[JOB_NAME_MAX + 4];
-    _Atomic uint64_t cpus[16]; /* the union of the ranks' CPU masks, folded to 1,024 bits */
-    uint64_t token;            /* for a net among these ranks alone */
-    _Atomic uint64_t top;      /* where the next region goes */
+    _Atomic uint64_t cpus[16];  /* the union of the ranks' CPU masks, folded to 1,024 bits */
+    uint64_t token;             /* for a net among these ranks alone */
+    _Atomic uint64_t top;       /* where the next region goes */
+    _Atomic uint64_t deadlocks; /* that its ranks have reported */
 };
 
 enum rank_state { RANK_ABSENT, RANK_PRESENT, RANK_LEFT, RANK_LOST };
@@ -59,21 +60,6 @@ struct board_life {
 
 #define TICKETS 4096
 #define TICKET_NEWS 0 /* mail came, or a rank went */
-
-#define STALL_WAITS 6
-
-/* What a rank has been waiting for, with no timeout and no progress. Written by that rank. */
-struct board_stall {
-    _Atomic uint32_t serial;  /* changes when the rest does */
-    _Atomic uint32_t beats;   /* rises while the waits keep finding nothing */
-    _Atomic uint32_t threads; /* that are stalled */
-    _Atomic uint32_t count;   /* of ends waited on; the first few are listed */
-    struct {
-        _Atomic int32_t peer, port;
-        _Atomic uint8_t sending, lane;
-    } waits[STALL_WAITS];
-    _Atomic uint64_t awaited[RANK_WORDS]; /* any of these ranks could end a wait */
-};
 
 struct board_slot {
     /* The bell; host/bell.c has the protocol. */
@@ -100,7 +86,12 @@ struct board_slot {
 
     _Alignas(128) _Atomic uint64_t rung[TICKETS / 64];
     _Atomic uint64_t dependents[RANK_WORDS]; /* ranks to ring when this one goes */
-    struct board_stall stall;
+
+    /* For ranks that have long been waiting for this one; see smi/stall. */
+    _Atomic uint32_t heartbeat;     /* rises whenever its service thread is woken by a datagram */
+    _Atomic uint64_t probed_ns;     /* when a rank last sent one for that purpose */
+    _Atomic uint32_t stalled;       /* some thread has long been waiting, with no timeout */
+    _Atomic uint64_t last_mismatch; /* the latest collective in which it found one, or 0 */
 };
 
 /* What tells a reader which stream a new link belongs to. */
@@ -130,9 +121,9 @@ struct region_header {
 };
 
 _Static_assert(offsetof(struct board_header, complaint) == 8, "fixed for all versions");
-_Static_assert(sizeof(struct board_header) == 272, "raise WIRE_VERSION");
+_Static_assert(sizeof(struct board_header) == 280, "raise WIRE_VERSION");
 _Static_assert(sizeof(struct board_life) == 16, "raise WIRE_VERSION");
-_Static_assert(sizeof(struct board_slot) == 1920, "raise WIRE_VERSION");
+_Static_assert(sizeof(struct board_slot) == 1408, "raise WIRE_VERSION");
 _Static_assert(sizeof(struct region_header) == 128, "raise WIRE_VERSION");
 
 #endif

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define MOST_COLLECTED_RANKS 4096
 #define FENCE_PENDING 1
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -136,11 +137,16 @@ static smi_status publish(const char *key, const void *value, size_t bytes)
     return SMI_OK;
 }
 
-/* It collects nothing: a value crosses between hosts only when a rank there asks for it. */
+/* A host whose ranks have all left no longer hands out their values, so the fence collects them. In
+ * a very large job that would cost too much, and a value crosses only when a rank asks for it. */
 static void fence(void)
 {
+    static pmix_info_t collect = {.key = PMIX_COLLECT_DATA,
+                                  .value = {.type = PMIX_BOOL, .data.flag = true}};
+    bool collects = known.size <= MOST_COLLECTED_RANKS;
     atomic_store(&fence_status, FENCE_PENDING);
-    pmix_status_t status = PMIx_Fence_nb(NULL, 0, NULL, 0, on_fence, NULL);
+    pmix_status_t status =
+        PMIx_Fence_nb(NULL, 0, collects ? &collect : NULL, collects, on_fence, NULL);
     if (status != PMIX_SUCCESS)
         on_fence(status == PMIX_OPERATION_SUCCEEDED ? PMIX_SUCCESS : status, NULL);
 }

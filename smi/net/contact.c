@@ -1,10 +1,8 @@
 /* Making contact with a peer. Nothing waits for that: while its address is being looked up, what is
  * sent to it lies in its outbox. One that cannot be dialled in time is lost by its silence. */
 #include "base/error.h"
+#include "base/reserve.h"
 #include "net/parts.h"
-
-#include <stdio.h>
-#include <stdlib.h>
 
 struct unsent {
     struct list node;
@@ -17,7 +15,7 @@ struct unsent {
 void outbox_add(struct net *net, struct peer *peer, struct packet packet, const void *payload,
                 size_t bytes, struct tie *tie)
 {
-    struct unsent *unsent = malloc(sizeof *unsent);
+    struct unsent *unsent = reserve_malloc(sizeof *unsent);
     if (!unsent) {
         peer_trouble(net, peer, "was given up, for a packet that there is no memory for");
         return;
@@ -26,6 +24,14 @@ void outbox_add(struct net *net, struct peer *peer, struct packet packet, const 
     list_append(&peer->outbox, &unsent->node);
     if (tie)
         tie_took_off(tie);
+}
+
+bool outbox_has_items(const struct peer *peer)
+{
+    LIST_EACH (node, &peer->outbox)
+        if (carries_items(CONTAINER_OF(node, struct unsent, node)->packet.kind))
+            return true;
+    return false;
 }
 
 void contact_end(struct net *net, struct peer *peer)
@@ -40,7 +46,7 @@ void contact_end(struct net *net, struct peer *peer)
             peer_send(net, peer, unsent->packet, unsent->payload, unsent->bytes, unsent->tie);
         if (unsent->tie)
             tie_landed(unsent->tie);
-        free(unsent);
+        reserve_free(unsent);
     }
     list_init(&peer->outbox);
 }
@@ -60,6 +66,7 @@ void peer_dial(struct net *net, struct peer *peer, const void *address, size_t b
         return;
     smi_status status = net->carrier->dial(net->carrier_state, peer->rank, address, bytes,
                                            &peer->line, peer->route, sizeof peer->route);
+    peer->starved = status == SMI_ERR_NO_MEMORY;
     if (!status) {
         peer_send(net, peer, (struct packet){.kind = PACKET_HELLO}, net->address,
                   net->address_bytes, NULL);
@@ -67,7 +74,6 @@ void peer_dial(struct net *net, struct peer *peer, const void *address, size_t b
         return;
     }
     peer->line = NULL;
-    peer->starved = status == SMI_ERR_NO_MEMORY;
     if (peer->starved) /* that may pass */
         seek(net, peer);
     else

@@ -166,7 +166,7 @@ static void publish(struct smi_link *link, size_t bytes, unsigned mark)
         put_mark(self, LOAD_RELAXED(&self->bytes_ahead), mark);
     if (mark || self->lease.queue || !transmit_short(self, bytes)) {
         if (self->tie.in_flight >= MOST_IN_FLIGHT)
-            net->carrier->progress(net->carrier_state);
+            net_progress(net);
         transmit(self, false);
     }
     self->ahead_offset = advanced(self, self->ahead_offset, bytes);
@@ -352,11 +352,12 @@ static bool take_link(struct net *net, struct peer *peer, const struct packet *p
     memcpy(&letter, payload, sizeof letter);
     if (letter.source != packet->source || !letter_is_sound(&letter, net->size))
         return false;
+    if (net->leaving)
+        return true;
     struct net_link *self = create(net, peer, TIE_READER, packet->id, packet->value);
-    if (!self) {
-        peer_trouble(net, peer, "was given up, for a link that there is no memory for");
-        return false;
-    }
+    peer->lacks_link = !self;
+    if (!self)
+        return true;
     self->letter = letter;
     list_append(&net->arrivals, &self->node);
     atomic_store(&net->has_arrivals, true);

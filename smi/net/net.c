@@ -1,8 +1,8 @@
 /* A net's life, and who polls its carrier when. */
 #include "base/error.h"
+#include "base/reserve.h"
 #include "base/settings.h"
 #include "net/parts.h"
-#include "progress/interrupt.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -11,8 +11,6 @@
 #define POLLS_PER_TURN 64
 /* Each tick takes a core from a rank for as long as several messages do. */
 #define RELAXED_TICK_NS (8 * SERVICE_TICK_NS)
-/* How long a leaving rank waits to be heard by peers that it has sent no link. */
-#define COURTESY_NS (250 * MILLISECOND_NS)
 /* How long the last packets of a dead rank of this host have to arrive. */
 #define MOURNING_NS (100 * MILLISECOND_NS)
 
@@ -26,10 +24,20 @@ void net_act(struct net *net)
     }
 }
 
+/* What follows a link that there is no memory for piles up in the backlog. Once that needs the
+ * reserve, the rest has to stay with the carrier. */
+bool net_progress(struct net *net)
+{
+    return !(UNLIKELY(net->lacked_links) && reserve_is_in_use()) &&
+           net->carrier->progress(net->carrier_state);
+}
+
 /* Gives whether anything happened. */
 static bool poll_once(struct net *net)
 {
-    bool busy = net->carrier->progress(net->carrier_state);
+    if (UNLIKELY(net->lacked_links))
+        retry_links(net);
+    bool busy = net_progress(net);
     contacts_pursue(net);
     net_act(net);
     return busy;
@@ -109,7 +117,8 @@ static bool poll_until_quiet(struct net *net)
 static void try_to_arm(struct net *net)
 {
     DEFER_CANCELLATION;
-    net->armed = list_empty(&net->sought) && net->carrier->arm(net->carrier_state);
+    net->armed =
+        list_empty(&net->sought) && !net->lacked_links && net->carrier->arm(net->carrier_state);
     if (net->armed)
         service_watch(&net->source);
 }
@@ -196,8 +205,8 @@ smi_status net_create(struct hub *hub, int rank, int size, const struct smi_tran
                         .mutex = PTHREAD_MUTEX_INITIALIZER,
                         .carrier = transport->carrier,
                         .carrier_state = state,
-                        .gives_up = timeout_ns != SMI_FOREVER,
-                        .beat_ns = timeout_ns == SMI_FOREVER ? SECOND_NS : timeout_ns / 10,
+                        .timeout_ns = timeout_ns,
+                        .beat_ns = beat_interval_ns(timeout_ns),
                         .burial_ns = UINT64_MAX,
                         .source = {.descriptor = -1, .ready = on_event},
                         .client.run = serve};
@@ -208,14 +217,16 @@ smi_status net_create(struct hub *hub, int rank, int size, const struct smi_tran
     list_init(&net->sought);
     list_init(&net->arrivals);
     events_init(net);
-    smi_status status = net->carrier->listen(state, &net->events, &net->address,
-                                             &net->address_bytes, &net->descriptor);
+    smi_status status = map_prepare(&net->peers)
+                            ? net->carrier->listen(state, &net->events, &net->address,
+                                                   &net->address_bytes, &net->descriptor)
+                            : fail(SMI_ERR_NO_MEMORY, "out of memory");
     if (!status && net->address_bytes > MAX_ADDRESS_BYTES)
         status = fail(SMI_ERR_UNSUPPORTED,
                       "%s has an address of %zu bytes, and the limit is %d; use fewer devices",
                       net->name, net->address_bytes, MAX_ADDRESS_BYTES);
     if (status)
-        free(net);
+        net_destroy(net);
     else
         *result = net;
     return status;
@@ -252,40 +263,7 @@ smi_status net_start(struct net *net, uint64_t token, struct directory directory
     return status;
 }
 
-/* ---- Leaving ---- */
-
-static bool all_answered(struct net *net, bool courteous)
-{
-    bool answered = true;
-    LIST_EACH (node, &net->peer_list) {
-        struct peer *peer = CONTAINER_OF(node, struct peer, node);
-        if (peer->line && !peer->told_bye)
-            peer_send(net, peer, (struct packet){.kind = PACKET_BYE}, NULL, 0, NULL);
-        peer->told_bye = peer->line;
-        answered &= (!peer->line && !peer->sought.next) || peer->said_farewell ||
-                    (!peer->owed_data && !courteous);
-    }
-    return answered;
-}
-
-smi_status net_leave(struct net *net)
-{
-    uint32_t interrupts = interrupt_baseline();
-    uint64_t start_ns = clock_ns();
-    bool interrupted = false;
-    net_enter(net);
-    net->leaving = true;
-    links_transmit_all(net);
-    for (unsigned polls = 0;
-         !all_answered(net, clock_ns() - start_ns < COURTESY_NS) &&
-         !(interrupted = interrupt_take(interrupts) || atomic_load(&net->hub->interrupted));
-         polls++)
-        net_pause(net, polls + (polls > 100 ? 20000 : 0));
-    net_exit(net);
-    return interrupted
-               ? fail(SMI_ERR_INTERRUPTED, "interrupted before all peers held what was pushed")
-               : SMI_OK;
-}
+/* ---- Stopping ---- */
 
 void net_stop(struct net *net)
 {
@@ -317,10 +295,10 @@ void net_destroy(struct net *net)
         free(CONTAINER_OF(node, struct tie, node));
     LIST_EACH (node, &net->peer_list) {
         struct peer *peer = CONTAINER_OF(node, struct peer, node);
-        backlog_clear(peer);
+        backlog_clear(net, peer);
         free(peer->probe);
         free(peer->trouble);
-        free(peer);
+        reserve_free(peer);
     }
     map_destroy(&net->peers);
     map_destroy(&net->ties);

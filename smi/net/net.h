@@ -14,6 +14,14 @@
 
 #define MAX_ADDRESS_BYTES 8192
 
+/* A silent rank is named on stderr after this long. */
+#define SILENCE_NAMED_NS (10 * SECOND_NS)
+
+static inline uint64_t beat_interval_ns(uint64_t peer_timeout_ns)
+{
+    return min_u64(peer_timeout_ns / 10, SECOND_NS);
+}
+
 struct net;
 
 /* Where the ranks are. */
@@ -37,8 +45,14 @@ smi_status net_start(struct net *net, uint64_t token, struct directory directory
 /* For ranks that nothing else connects, over a carrier that can knock. Waits until all that were
  * given this name are there, and agrees a token with them. */
 smi_status net_muster(struct net *net, const char *name, uint64_t timeout_ns);
-/* Waits until each peer holds all that was sent to it, or has gone. Fails only by an interrupt. */
-smi_status net_leave(struct net *net);
+/* Waits until each peer holds all that was sent to it, or has gone, and then does as net_check().
+ * `interrupts` is the baseline. */
+smi_status net_leave(struct net *net, uint32_t interrupts);
+/* One step of the same, which does not wait, and says goodbye only if `leaves`. Returns whether it
+ * is done with all peers but those that have been silent for `patience_ns`. */
+bool net_deliver(struct net *net, bool leaves, uint64_t patience_ns);
+/* Fails if a peer may not have got what was sent to it, unless a call has reported its loss. */
+smi_status net_check(struct net *net);
 /* Before the carrier stops, and after. In between, links can only be closed. */
 void net_stop(struct net *net);
 void net_destroy(struct net *net);
@@ -50,8 +64,13 @@ void net_disown(struct net *net); /* in a forked child */
  * so this fails only for want of memory. */
 smi_status net_reach(struct net *net, int rank);
 struct board_life *net_life(struct net *net, int rank); /* NULL if there has been no contact */
-const char *net_fate(struct net *net, int rank);        /* such as "has left", or NULL */
-int net_last_loss(struct net *net, int rank);           /* as life_last_loss() */
+const char *net_fate(struct net *net, int rank); /* such as "has left", or NULL; for an error */
+int net_last_loss(struct net *net, int rank);    /* as life_last_loss() */
+uint64_t net_last_mismatch(struct net *net, int rank); /* as in a slot, once the peer has left */
+/* Whether a shortage here holds up what that rank, or SMI_ANY_SOURCE, sends. */
+bool net_is_starved(struct net *net, int rank);
+/* Reaches the peer, and sends it a note if it is answering. */
+void net_send_note(struct net *net, int rank, const void *body, size_t bytes);
 
 /* ---- Probes, one at a time for each peer. Nothing waits for them. ---- */
 

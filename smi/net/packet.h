@@ -1,8 +1,8 @@
 /* What ranks say to each other over a carrier. Changing it raises WIRE_VERSION.
  *
- * Every message starts with a packet. A beat's payload is only ballast, for measuring a rate.
- * One whose token is not the job's is dropped unread. All up to PACKET_DENY are numbered, and are
- * acted on in that order however the carrier delivers them.
+ * Every message starts with a packet. A beat's payload is a note if it has a mark, and otherwise
+ * only ballast, for measuring a rate. One whose token is not the job's is dropped unread. All up to
+ * PACKET_DENY are numbered, and are acted on in that order however the carrier delivers them.
  */
 #ifndef SMI_NET_PACKET_H
 #define SMI_NET_PACKET_H
@@ -13,7 +13,7 @@ enum packet_kind {
     PACKET_HELLO,    /* the first; the payload is the sender's address */
     PACKET_BEAT,     /* the sender is still there, and has acted on `count` packets */
     PACKET_PING,     /* asks for a beat with the same `id`; one that is not 0 is being timed */
-    PACKET_BYE,      /* the sender is leaving, once it is answered */
+    PACKET_BYE,      /* the sender is leaving, once it is answered; `value` is its last mismatch */
     PACKET_FAREWELL, /* that answer: everything before the bye is held */
     PACKET_DROPPED,  /* the sender has given the receiver up */
 

@@ -17,6 +17,8 @@ struct peer {
     bool starved; /* dialling has failed for want of memory or descriptors */
     uint32_t sent, received;
     uint32_t last_loss;
+    uint64_t last_mismatch;
+    uint32_t owed;         /* it holds all that was pushed once it has acted on this many */
     uint32_t acknowledged; /* of those sent, as its latest beat says */
     uint32_t pinged;       /* `sent`, as of the last ping that asked whether all had arrived */
     bool has_news;         /* it has been sent more than beats since then */
@@ -24,10 +26,14 @@ struct peer {
     size_t backlog_count;
     struct list unsettled; /* in the net's list, if it has a backlog or trouble */
 
-    bool heard, spoken; /* since the last beat */
+    bool heard; /* since the last beat */
     uint32_t received_at_beat;
-    unsigned silent_beats;
-    bool owed_data; /* it has been sent a link */
+    uint64_t silent_beats;
+    bool named;        /* on stderr, for its silence */
+    bool lacks_link;   /* the first of its backlog opens one, for which there is no memory yet */
+    bool owed_data;    /* it has been sent a link */
+    bool shortchanged; /* it was lost, and may not have got all that was pushed */
+    _Atomic bool reported; /* a call has failed for its loss */
     bool told_bye, said_farewell;
     bool troubled; /* it is about to be given up, or was */
     bool garbled;  /* nothing more that it sends is acted on */
@@ -39,7 +45,7 @@ struct peer {
     struct list node;
 };
 
-enum tie_kind { TIE_WRITER, TIE_READER, TIE_OFFER, TIE_FETCH };
+enum tie_kind { TIE_WRITER, TIE_READER, TIE_OFFER, TIE_FETCH, TIE_NOTE };
 
 /* The head of whatever packets name by an id. It is freed once it has been dropped, and the carrier
  * is done with its memory. */
@@ -86,7 +92,9 @@ struct net {
     uint64_t beat_ns;
     _Atomic uint64_t next_beat_ns;
     _Atomic uint64_t prompt_until_ns; /* a ping is being timed, so the service thread polls */
-    bool gives_up;                    /* on silent peers */
+    uint64_t timeout_ns;              /* for silent peers */
+    unsigned lacked_links;            /* peers with `lacks_link` */
+    uint64_t leave_ns;                /* when it began to leave */
     bool attended;       /* a user's thread has been at the carrier since the service thread was */
     _Atomic bool polled; /* it has even polled it, so the service thread need not */
     bool armed;          /* the carrier's descriptor will wake the service thread */
@@ -97,8 +105,9 @@ struct net {
 
 /* ---- net.c ---- */
 
-void net_attend(struct net *net); /* a user's thread is about to use the carrier */
-void net_act(struct net *net);    /* on whatever has come */
+void net_attend(struct net *net);   /* a user's thread is about to use the carrier */
+void net_act(struct net *net);      /* on whatever has come */
+bool net_progress(struct net *net); /* the carrier's, if there is memory for what may come */
 
 /* Takes the lock for such a thread. */
 static inline void net_enter(struct net *net)
@@ -127,6 +136,11 @@ static inline bool peer_gone(struct peer *peer)
     return LOAD_ACQUIRE(&peer->life.state) > RANK_PRESENT;
 }
 
+static inline bool carries_items(unsigned kind)
+{
+    return kind == PACKET_DATA || kind == PACKET_PIECE || kind == PACKET_CELL;
+}
+
 /* Fills in what every packet has. */
 static inline void peer_stamp(struct net *net, struct peer *peer, struct packet *packet)
 {
@@ -135,8 +149,9 @@ static inline void peer_stamp(struct net *net, struct peer *peer, struct packet 
     packet->source = (uint32_t)net->rank;
     packet->serial = packet->kind >= PACKET_PIECE ? 0 : peer->sent++;
     packet->last_loss = atomic_load(&net->hub->slot->last_lost_peer);
-    peer->spoken = true;
     peer->has_news |= packet->kind > PACKET_PING;
+    if (carries_items(packet->kind))
+        peer->owed = peer->sent + (packet->kind >= PACKET_PIECE);
 }
 
 struct peer *peer_find(struct net *net, int rank);
@@ -165,6 +180,7 @@ static inline bool peer_has(const struct peer *peer, uint32_t packets)
     return (int32_t)(peer->acknowledged - packets) >= 0;
 }
 
+bool peer_is_owed(const struct peer *peer); /* it may not yet hold all that was pushed */
 bool peers_hold_all(struct net *net); /* that was sent to them; if that is not known, it asks */
 void peers_bury(struct net *net);     /* those that the board knows to have gone */
 
@@ -183,6 +199,7 @@ void muster_receive(struct muster *muster, const struct packet *packet);
 void peer_dial(struct net *net, struct peer *peer, const void *address, size_t bytes);
 void outbox_add(struct net *net, struct peer *peer, struct packet packet, const void *payload,
                 size_t bytes, struct tie *tie);
+bool outbox_has_items(const struct peer *peer);
 void contacts_pursue(struct net *net);
 void contact_end(struct net *net,
                  struct peer *peer); /* sends its outbox, or with no line drops it */
@@ -191,7 +208,8 @@ void contact_end(struct net *net,
 
 void events_init(struct net *net);
 void settle_peers(struct net *net); /* outside the carrier's own calls */
-void backlog_clear(struct peer *peer);
+void retry_links(struct net *net);  /* those that there was no memory for */
+void backlog_clear(struct net *net, struct peer *peer);
 
 /* ---- tie.c ---- */
 

@@ -2,10 +2,10 @@
  * peer's backlog, as does whatever comes out of turn, and is acted on once the carrier has
  * returned.
  */
+#include "base/reserve.h"
+#include "host/bell.h"
 #include "host/life.h"
 #include "net/parts.h"
-
-#include <stdlib.h>
 
 #define MOST_BACKLOG (1 << 20)
 /* A broken line's last messages may still lie in the carrier. */
@@ -53,9 +53,13 @@ static bool act_on(struct net *net, struct peer *peer, const struct packet *pack
     case PACKET_BEAT:
         peer->acknowledged = packet->count;
         probe_take_beat(net, peer, packet->id);
+        if (packet->mark && bytes && bytes <= MAX_NOTE_BYTES)
+            bell_send_note(net->hub->board, net->hub->socket, net->hub->rank, peer->rank, payload,
+                           bytes);
         return true;
     case PACKET_PING: probe_answer(net, peer, packet->id); return true;
     case PACKET_BYE:
+        peer->last_mismatch = packet->value;
         peer_send(net, peer, (struct packet){.kind = PACKET_FAREWELL}, NULL, 0, NULL);
         peer_end(net, peer, RANK_LEFT);
         return true;
@@ -89,7 +93,7 @@ static void put_aside(struct net *net, struct peer *peer, const struct packet *p
 {
     uint32_t ahead = packet->serial - peer->received;
     struct message *message = ahead < MOST_BACKLOG && peer->backlog_count < MOST_BACKLOG
-                                  ? malloc(sizeof *message + bytes)
+                                  ? reserve_malloc(sizeof *message + bytes)
                                   : NULL;
     if (!message) {
         peer_trouble(net, peer, "was given up, for a packet that %s",
@@ -168,13 +172,10 @@ static void broken(void *context, int rank, const char *why)
                      peer->route, why);
 }
 
-/* A stopped process is not a dead one on this host. Elsewhere, it has to answer for itself. */
+/* That a peer's device answers says nothing of its process. */
 static void answered(void *context, int rank)
 {
-    struct net *net = context;
-    struct peer *peer = peer_find(net, rank);
-    if (peer && hub_place(net->hub, rank) >= 0)
-        peer->heard = true;
+    (void)context, (void)rank;
 }
 
 void events_init(struct net *net)
@@ -183,16 +184,24 @@ void events_init(struct net *net)
         (struct smi_carrier_events){net, received, place, done, broken, answered, probe_take_echo};
 }
 
-void backlog_clear(struct peer *peer)
+static void stop_lacking(struct net *net, struct peer *peer)
 {
+    net->lacked_links -= peer->lacks_link;
+    peer->lacks_link = false;
+}
+
+void backlog_clear(struct net *net, struct peer *peer)
+{
+    stop_lacking(net, peer);
     LIST_EACH (node, &peer->backlog)
-        free(message_of(node));
+        reserve_free(message_of(node));
     list_init(&peer->backlog);
     peer->backlog_count = 0;
 }
 
 static void work_off_backlog(struct net *net, struct peer *peer)
 {
+    stop_lacking(net, peer);
     while (!list_empty(&peer->backlog) && !peer_gone(peer)) {
         struct message *message = message_of(peer->backlog.next);
         if ((int32_t)(message->packet.serial - peer->received) > 0)
@@ -203,7 +212,24 @@ static void work_off_backlog(struct net *net, struct peer *peer)
             take_in_turn(net, peer, &message->packet, message->payload, message->bytes);
         else
             peer_trouble(net, peer, "was given up, for a packet that came twice");
-        free(message);
+        if (peer->lacks_link) {
+            list_append(peer->backlog.next, &message->node);
+            peer->backlog_count++;
+            peer->received--;
+            net->lacked_links++;
+            net_attend(net); /* so that the service thread keeps at it */
+            return;
+        }
+        reserve_free(message);
+    }
+}
+
+void retry_links(struct net *net)
+{
+    LIST_EACH (node, &net->peer_list) {
+        struct peer *peer = CONTAINER_OF(node, struct peer, node);
+        if (peer->lacks_link && !peer->unsettled.next)
+            list_append(&net->unsettled, &peer->unsettled);
     }
 }
 
@@ -214,8 +240,7 @@ void settle_peers(struct net *net)
         list_remove(&peer->unsettled);
         work_off_backlog(net, peer);
         if (peer->troubled && !peer_gone(peer)) {
-            for (int polls = 0;
-                 polls < DRAINING_POLLS && net->carrier->progress(net->carrier_state);)
+            for (int polls = 0; polls < DRAINING_POLLS && net_progress(net);)
                 polls++;
             work_off_backlog(net, peer);
             if (net->carrier->probe && peer->line) /* it would go on being answered */
@@ -223,6 +248,6 @@ void settle_peers(struct net *net)
             peer_end(net, peer, RANK_LOST);
         }
         if (peer_gone(peer))
-            backlog_clear(peer);
+            backlog_clear(net, peer);
     }
 }

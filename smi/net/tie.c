@@ -5,7 +5,7 @@
 
 static uint64_t key_of(const struct peer *peer, enum tie_kind kind, uint32_t id)
 {
-    return (uint64_t)peer->rank << 34 | (uint64_t)kind << 32 | id;
+    return (uint64_t)peer->rank << 35 | (uint64_t)kind << 32 | id;
 }
 
 void *tie_find(struct net *net, const struct peer *peer, enum tie_kind kind, uint32_t id)

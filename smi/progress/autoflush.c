@@ -159,6 +159,22 @@ static size_t filter_listings(bool (*keep)(struct listing listing, void *context
     return total;
 }
 
+static bool publish_listing(struct listing listing, void *unused)
+{
+    (void)unused;
+    if (lock_try(&listing.end->lock)) {
+        if (current(listing))
+            listing.end->ops->publish(listing.end);
+        lock_release(&listing.end->lock);
+    }
+    return true;
+}
+
+void autoflush_publish_all(void)
+{
+    filter_listings(publish_listing, NULL);
+}
+
 static uint64_t tick(struct service_client *client, uint64_t now_ns)
 {
     /* A tick's spacing is what makes the recall safe, so early wake-ups do not count. */

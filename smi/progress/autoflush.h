@@ -39,6 +39,8 @@ static inline bool autoflush_touch(struct end *end)
 
 void autoflush_publish_own(struct keeper *keeper);
 
+void autoflush_publish_all(void); /* but for ends that another thread is in */
+
 void autoflush_start(void);             /* with the service lock held */
 void autoflush_forget(struct hub *hub); /* no list mentions its ends afterwards */
 void autoflush_after_fork_in_child(void);

@@ -21,11 +21,16 @@
 
 struct end;
 
+/* Calls `visit` with each end that a wait or a task is waiting for. */
+typedef void end_visitor(struct end *end, void *context);
+typedef void wait_lister(void *subject, end_visitor *visit, void *context);
+
 struct end_ops {
     /* Does what it can of the end's task without waiting, and gives true if there is more. */
     bool (*work)(struct end *end);
     /* Sends what lies before a sender's cursor, and gives true if there was anything. */
     bool (*publish)(struct end *end);
+    wait_lister *list_ends; /* of a task that works on other ends, or NULL */
 };
 
 /* An end's place in a poller. */
@@ -59,6 +64,11 @@ struct end {
     struct keeper *keeper;
     uint32_t listing;
     bool active, recalled;
+
+    /* For worker.c. */
+    _Atomic bool runs_user_code; /* its task does; changes under the lock */
+    _Atomic unsigned char worker_state;
+    struct list in_worker_queue;
 
     struct member task; /* in the hub's background poller */
     struct member user; /* in a wait set, or among an any-source end's senders */

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "host/bell.h"
 #include "host/life.h"
+#include "progress/task.h"
 
 #include <stdlib.h>
 
@@ -27,6 +28,7 @@ void hub_destroy(struct hub *hub)
 {
     free(hub->by_ticket);
     free(hub->locals);
+    free(hub->workers);
     pthread_mutex_destroy(&hub->mutex);
 }
 
@@ -57,7 +59,7 @@ void hub_wake(struct end *end)
 {
     for (; end; end = end->user.poller ? end->user.poller->parent : NULL) {
         if (end_shared(end) & SHARED_TASK)
-            member_wake(&end->task);
+            task_wake(end);
         if (end->user.poller)
             member_wake(&end->user);
     }
@@ -142,6 +144,13 @@ void poller_remove(struct member *member)
     member->poller->hot_count -= list_remove(&member->node);
     member->poller = NULL;
     STORE_RELAXED(&member->hot, false);
+}
+
+void poller_prefer(struct member *member)
+{
+    absorb_woken(member->poller);
+    if (list_remove(&member->node))
+        list_append(member->poller->hot.next, &member->node);
 }
 
 struct member *poller_next(struct hub *hub, struct poller *poller, bool arm, member_probe *probe)

@@ -19,6 +19,7 @@ struct poller {
     struct end *parent; /* woken with any member, or NULL */
     int descriptor;     /* an eventfd that is readable unless all members are cold, or -1 */
     _Atomic bool signalled;
+    uint32_t vain_waits; /* on a wait set: those that have ended with no end ready */
 };
 
 struct hub {
@@ -36,6 +37,11 @@ struct hub {
     uint64_t spin_ns;
     bool crowded;                          /* there are more ranks than CPUs */
     void (*collect_mail)(struct hub *hub); /* called with the mutex held */
+    /* Called now and then while the listed ends get nowhere. `stalled_ns` is how long a thread has
+     * been waiting for them with no timeout, or 0. */
+    void (*on_delay)(struct hub *hub, wait_lister *list_ends, void *subject, uint64_t stalled_ns);
+    _Atomic(smi_wait_fn *) on_wait; /* the program's, or NULL */
+    void *on_wait_context;
     _Atomic uint32_t gone_seen;
     const smi_comm *world;       /* only to be compared */
     _Atomic bool interrupted;    /* for good */
@@ -47,11 +53,13 @@ struct hub {
     _Atomic unsigned attendants;  /* waiting threads that are running the tasks */
     struct lock runner;           /* held to run `background` */
     struct poller background;
+    struct workers *workers; /* or NULL; set once, under the mutex */
 
     /* For all that is rare. It is taken after an end's lock, never before. */
     pthread_mutex_t mutex;
-    struct list stalls;
-    struct end **by_ticket; /* chains through `same_ticket` */
+    struct list stalls;            /* of struct wait */
+    _Atomic uint32_t stall_serial; /* changes with those, and when anything else has moved */
+    struct end **by_ticket;        /* chains through `same_ticket` */
     uint32_t tickets_given;
 };
 
@@ -91,6 +99,8 @@ void member_wake(struct member *member);
 /* With the hub's mutex held; removing needs the right to run the poller too. */
 void poller_add(struct poller *poller, struct member *member);
 void poller_remove(struct member *member);
+/* For the thread that runs the poller. Gives a hot member the next turn. */
+void poller_prefer(struct member *member);
 void poller_signal(struct poller *poller);
 
 /* Says whether a member is ready. If it is not and `arm` is set, its ticket must be rung later. */

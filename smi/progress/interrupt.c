@@ -50,6 +50,11 @@ smi_status smi_interrupt_world(smi_comm *world)
     return world && ring(world) ? SMI_OK : SMI_ERR_INVALID;
 }
 
+uint32_t interrupt_latest(void)
+{
+    return atomic_load(&interrupts_raised);
+}
+
 bool interrupt_take(uint32_t baseline)
 {
     uint32_t raised = atomic_load(&interrupts_raised);

@@ -12,6 +12,7 @@ static inline uint32_t interrupt_baseline(void)
     return LOAD_RELAXED(&interrupts_answered);
 }
 
+uint32_t interrupt_latest(void); /* a baseline that ignores all interrupts so far */
 bool interrupt_take(uint32_t baseline);
 
 /* The bells that an interrupt rings. */

@@ -1,6 +1,21 @@
 #include "progress/task.h"
 
 #include "progress/service.h"
+#include "progress/worker.h"
+
+void task_wake(struct end *end)
+{
+    if (LOAD_ACQUIRE(&end->runs_user_code))
+        workers_wake(end);
+    else
+        member_wake(&end->task);
+}
+
+void task_retry(struct end *end)
+{
+    task_wake(end);
+    service_request_tick();
+}
 
 void task_begin(struct end *end)
 {
@@ -9,8 +24,7 @@ void task_begin(struct end *end)
         atomic_fetch_add(&end->hub->tasks, 1);
         atomic_fetch_add(&end->hub->slot->service_wanted, 1);
     }
-    member_wake(&end->task);
-    service_request_tick();
+    task_retry(end);
 }
 
 void task_end(struct end *end)
@@ -42,7 +56,12 @@ static bool work_on(struct end *end, bool arm)
  * now, and its ring then leads nowhere. */
 static bool keep_hot(struct end *end, bool moved)
 {
-    if (moved && end_shared(end) & SHARED_TASK && !LOAD_RELAXED(&end->task.hot)) {
+    if (!moved || !(end_shared(end) & SHARED_TASK))
+        return moved;
+    if (LOAD_RELAXED(&end->runs_user_code)) {
+        workers_wake(end);
+    }
+    else if (!LOAD_RELAXED(&end->task.hot)) {
         member_wake(&end->task);
         service_request_tick();
     }
@@ -69,24 +88,39 @@ bool task_attend(struct end *end)
     return moved;
 }
 
+/* Takes the end's lock, unless it has no task or that is for a worker. */
+static bool enter_polled(struct end *end)
+{
+    if (!(end_shared(end) & SHARED_TASK) || LOAD_RELAXED(&end->runs_user_code))
+        return false;
+    lock_acquire(&end->lock);
+    if (!LOAD_RELAXED(&end->runs_user_code))
+        return true;
+    lock_release(&end->lock);
+    return false;
+}
+
 static bool step_task(struct member *member, bool arm)
 {
-    return task_step(CONTAINER_OF(member, struct end, task), arm);
+    struct end *end = CONTAINER_OF(member, struct end, task);
+    if (!enter_polled(end))
+        return false;
+    bool moved = keep_hot(end, work_on(end, arm));
+    lock_release(&end->lock);
+    return moved;
 }
 
 /* Arming a task that a user's thread keeps moving would cost a wake-up for each of its windows. */
 static bool serve_task(struct member *member, bool arm)
 {
     struct end *end = CONTAINER_OF(member, struct end, task);
-    if (!(end_shared(end) & SHARED_TASK))
+    if (!enter_polled(end))
         return false;
-    lock_acquire(&end->lock);
     bool stays_hot = arm && end->attended;
     bool moved = !stays_hot && work_on(end, arm);
     if (stays_hot) {
         end->attended = false;
-        member_wake(member);
-        service_request_tick();
+        task_retry(end);
     }
     lock_release(&end->lock);
     return moved;

@@ -1,5 +1,6 @@
 /* Work on an end that goes on while its owner does something else. Any thread that waits in the
- * library runs the tasks of its world; when none does, the service thread takes over. */
+ * library runs the tasks of its world; when none does, the service thread takes over. Tasks
+ * that run the program's code are left to the workers. */
 #ifndef SMI_PROGRESS_TASK_H
 #define SMI_PROGRESS_TASK_H
 
@@ -9,6 +10,10 @@
  */
 void task_begin(struct end *end);
 void task_end(struct end *end);
+/* From inside `work`: has it called again within a tick, whatever is rung. */
+void task_retry(struct end *end);
+/* Has the task run soon, by the poller or by a worker. */
+void task_wake(struct end *end);
 
 /* These do some of one end's work, if it has a task, and give whether anything moved. The second is
  * for a thread that has just made work for it, and gives way if another is at it. */

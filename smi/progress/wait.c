@@ -13,51 +13,25 @@
 #define BRIEF_SPIN_NS (4 * MICROSECOND_NS)
 /* For so long, a thread that nothing would wake promptly takes only short naps. */
 #define NAPPING_NS (8 * MILLISECOND_NS)
+/* A callback that takes this long had work to do, and may have more. */
+#define BUSY_CALLBACK_NS (5 * MICROSECOND_NS)
+#define LONGEST_CALLBACK_NAP_NS (50 * MILLISECOND_NS)
 
-static void note_end(struct end *end, void *context)
-{
-    struct board_stall *stall = context;
-    uint32_t count = LOAD_RELAXED(&stall->count);
-    if (count < STALL_WAITS) {
-        STORE_RELAXED(&stall->waits[count].peer, end->peer);
-        STORE_RELAXED(&stall->waits[count].port, end->port);
-        STORE_RELAXED(&stall->waits[count].sending, end->sending);
-        STORE_RELAXED(&stall->waits[count].lane, end->lane);
-    }
-    STORE_RELAXED(&stall->count, count + 1);
-    /* Other ranks forward a collective channel's items whatever they wait for themselves. */
-    bool anyone = end->peer == SMI_ANY_SOURCE || end->hub->locals ||
-                  end->lane == SMI_LANE_COLLECTIVE || end->lane == SMI_LANE_RESULT;
-    if (!anyone)
-        atomic_fetch_or(&stall->awaited[end->peer / 64], UINT64_C(1) << end->peer % 64);
-    for (int word = 0; anyone && word < RANK_WORDS; word++)
-        STORE_RELAXED(&stall->awaited[word], UINT64_MAX);
-}
-
-/* Adds or removes a stalled wait, and rewrites what smirun and smi-top see of them all. The others
- * cannot touch their ends meanwhile, beyond looking: any progress first brings them here. */
+/* The service thread lists the ends of stalled waits, under the hub's mutex. Their threads only
+ * look at those meanwhile: any progress first brings them here. */
 static void set_stalled(struct wait *wait, bool stalled)
 {
     struct hub *hub = wait->hub;
-    struct board_stall *stall = &hub->slot->stall;
-    uint32_t threads = 0;
     pthread_mutex_lock(&hub->mutex);
     if (stalled)
         list_append(&hub->stalls, &wait->stall);
     else
         list_remove(&wait->stall);
     wait->listed = stalled;
-    atomic_store(&stall->threads, 0);
-    atomic_fetch_add(&stall->serial, 1);
-    STORE_RELAXED(&stall->count, 0);
-    for (int word = 0; word < RANK_WORDS; word++)
-        STORE_RELAXED(&stall->awaited[word], 0);
-    LIST_EACH (node, &hub->stalls) {
-        struct wait *other = CONTAINER_OF(node, struct wait, stall);
-        other->list_ends(other->subject, note_end, stall);
-        threads++;
-    }
-    atomic_store(&stall->threads, threads);
+    STORE_RELAXED(&wait->sweeps, 0);
+    atomic_fetch_add(&hub->stall_serial, 1);
+    atomic_fetch_add(&hub->board->stalled_threads, stalled ? 1U : -1U);
+    atomic_store(&hub->slot->stalled, !list_empty(&hub->stalls));
     pthread_mutex_unlock(&hub->mutex);
 }
 
@@ -76,17 +50,34 @@ static void set_attending(struct wait *wait, bool attending)
 /* A few times a second while nothing happens. */
 static void sweep(struct wait *wait, uint64_t now)
 {
-    wait->sweep_ns = now + SWEEP_INTERVAL_NS;
-    life_sweep(wait->hub->board, wait->hub->socket);
-    if (wait->timeout_ns != SMI_FOREVER)
-        return;
-    if (!wait->listed)
+    struct hub *hub = wait->hub;
+    bool endless = wait->timeout_ns == SMI_FOREVER;
+    wait->sweep_ns = now + min_u64(now - wait->moved_ns, SWEEP_INTERVAL_NS);
+    life_sweep(hub->board, hub->socket);
+    if (endless && !wait->listed)
         set_stalled(wait, true);
-    if (atomic_exchange(&wait->hub->stirred, false) || LOAD_RELAXED(&wait->hub->runner.held) ||
-        LOAD_RELAXED(&wait->hub->device_work) ||
-        (wait->hub->has_delivered_all && !wait->hub->has_delivered_all(wait->hub)))
-        atomic_fetch_add(&wait->hub->slot->stall.serial, 1);
-    atomic_fetch_add(&wait->hub->slot->stall.beats, 1);
+    if (endless && (atomic_exchange(&hub->stirred, false) || LOAD_RELAXED(&hub->runner.held) ||
+                    LOAD_RELAXED(&hub->device_work) ||
+                    (hub->has_delivered_all && !hub->has_delivered_all(hub))))
+        atomic_fetch_add(&hub->stall_serial, 1);
+    COUNTER_ADD(&wait->sweeps, 1);
+    hub->on_delay(hub, wait->list_ends, wait->subject, endless ? now - wait->moved_ns : 0);
+}
+
+/* Runs the program's callback, if there is one, and returns when it is next due. */
+static uint64_t call_back(struct wait *wait)
+{
+    smi_wait_fn *callback = LOAD_ACQUIRE(&wait->hub->on_wait);
+    if (!callback)
+        return UINT64_MAX;
+    DEFER_CANCELLATION;
+    callback(wait->hub->on_wait_context); /* after a sleep, even an idle call is slow */
+    uint64_t before = clock_ns();
+    callback(wait->hub->on_wait_context);
+    uint64_t now = clock_ns();
+    if (now - before >= BUSY_CALLBACK_NS)
+        wait->called_back_ns = now - (now - wait->called_back_ns) / 2;
+    return now + min_u64((now - wait->called_back_ns) / 16, LONGEST_CALLBACK_NAP_NS);
 }
 
 static void go_to_sleep(struct wait *wait)
@@ -94,7 +85,7 @@ static void go_to_sleep(struct wait *wait)
     bool single = wait->mask != FUTEX_EVERYONE || wait->listed; /* a large set is marked later */
     if (single)
         wait->list_ends(wait->subject, note_sleeping, &(bool){true});
-    uint64_t until_ns = min_u64(wait->deadline_ns, wait->sweep_ns);
+    uint64_t until_ns = min_u64(min_u64(wait->deadline_ns, wait->sweep_ns), call_back(wait));
     if (wait->hub->before_sleep && !wait->hub->before_sleep(wait->hub)) {
         /* If both sides of a conversation waited for ticks, they would never spin again. */
         uint64_t now = clock_ns();
@@ -111,7 +102,12 @@ static void restart_spin(struct wait *wait, uint64_t now)
     wait->arming = false;
     wait->polls = 0;
     wait->idle_since_ns = now;
-    wait->sweep_ns = now + SWEEP_INTERVAL_NS;
+}
+
+static void note_progress(struct wait *wait, uint64_t now)
+{
+    wait->moved_ns = wait->called_back_ns = now;
+    wait->sweep_ns = now + FIRST_SWEEP_NS;
 }
 
 static void start_clock(struct wait *wait)
@@ -119,10 +115,11 @@ static void start_clock(struct wait *wait)
     uint64_t now = clock_ns();
     wait->slow = true;
     wait->attending = wait->listed = false;
+    STORE_RELAXED(&wait->sweeps, 0);
     atomic_fetch_add(&wait->hub->slow_waits, 1);
     wait->deadline_ns = deadline_after(now, wait->timeout_ns);
     wait->idle_since_ns = now;
-    wait->sweep_ns = now + SWEEP_INTERVAL_NS;
+    note_progress(wait, now);
 }
 
 static void begin_arming(struct wait *wait)
@@ -159,6 +156,7 @@ smi_status wait_pause_slow(struct wait *wait)
         if (wait->deadline_ns == 0)
             return SMI_ERR_TIMEOUT;
         life_sweep(hub->board, hub->socket);
+        hub->on_delay(hub, wait->list_ends, wait->subject, 0);
         wait->deadline_ns = 0;
         wait->arming = false;
         wait->polls = POLLS_PER_CHECK;
@@ -188,6 +186,7 @@ void wait_moved_slow(struct wait *wait)
     uint64_t now = clock_ns();
     this_thread.long_waits = now - wait->idle_since_ns >= LONG_WAIT_NS;
     restart_spin(wait, now);
+    note_progress(wait, now);
     if (now >= wait->deadline_ns)
         wait->polls = POLLS_PER_CHECK;
 }

@@ -22,10 +22,6 @@ static inline uint64_t user_timeout(uint64_t timeout_ns)
     return timeout_ns == NO_WAIT ? SMI_FOREVER : timeout_ns;
 }
 
-/* Calls `visit` with each end that a wait is for. */
-typedef void end_visitor(struct end *end, void *context);
-typedef void wait_lister(void *subject, end_visitor *visit, void *context);
-
 struct wait {
     struct hub *hub;
     wait_lister *list_ends;
@@ -39,11 +35,14 @@ struct wait {
 
     bool attending, listed;
     uint32_t rings;
-    uint64_t deadline_ns, idle_since_ns, sweep_ns;
-    struct list stall; /* in the hub's list, once it has long found nothing */
+    uint64_t deadline_ns, idle_since_ns, moved_ns, sweep_ns;
+    uint64_t called_back_ns; /* when the program's callback last had work, or the wait began */
+    _Atomic uint32_t sweeps; /* each is followed by a step that found nothing */
+    struct list stall;       /* in the hub's list, once it has long found nothing */
 };
 
 #define POLLS_PER_CHECK 32
+#define FIRST_SWEEP_NS (50 * MILLISECOND_NS)
 
 smi_status wait_pause_slow(struct wait *wait);
 void wait_moved_slow(struct wait *wait);

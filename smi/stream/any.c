@@ -8,15 +8,30 @@
 #include "stream/mail.h"
 #include "stream/peers.h"
 
+/* A message whose send is suspended may never go on, so it counts only once it does. */
+static smi_status next_channel(struct smi_rx *in, bool arm)
+{
+    smi_status status = inbound_header(in, arm);
+    if (status || LIKELY(!in->suspended))
+        return status;
+    status = inbound_items(in, arm);
+    if (!status || !in->left)
+        return SMI_OK;
+    inbound_hold(in);
+    return status;
+}
+
 /* Also true for a failure other than a lost peer, which the receiver should hear of. */
 static bool has_channel(struct member *member, bool arm)
 {
     struct end *end = CONTAINER_OF(member, struct end, user);
     struct smi_rx *in = (struct smi_rx *)end;
     end_enter(end);
+    in->unattended = true;
     smi_status status = in->discards ? inbound_discard(in, arm) : SMI_OK;
     if (!status)
-        status = inbound_header(in, arm);
+        status = next_channel(in, arm);
+    in->unattended = false;
     if (!status)
         task_end(end); /* from here on, only the gate's owner touches the stream */
     end_leave(end);
@@ -42,6 +57,7 @@ static bool all_others_gone(struct smi_rx *gate)
             peer_watch(comm->world, world_rank_of(comm, (comm->rank + ahead + 1) % comm->size));
         gate->last_witness = peer_life(comm->world, next);
         gate->witnesses++;
+        gate->witness = next;
     }
     return false;
 }
@@ -56,11 +72,21 @@ smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source
     if (member) {
         *source = (struct smi_rx *)CONTAINER_OF(member, struct end, user);
         STORE_RELAXED(&(*source)->stream.used, true);
+        STORE_RELAXED(&gate->awaited, (*source)->stream.end.peer);
+        STORE_RELAXED(&gate->awaits_only_that, true);
+        if (UNLIKELY(LOAD_RELAXED(&gate->stream.pending_error)))
+            stream_take_error(&gate->stream); /* which this channel disproves */
         return gate->probed;
     }
     smi_status status = arm || alone ? mail_failure(world) : SMI_OK;
-    if (status || !alone)
-        return status ? status : SMI_AGAIN;
+    if (status)
+        return status;
+    if (!alone) {
+        STORE_RELAXED(&gate->awaited, gate->witnesses ? gate->witness : world->comm.rank);
+        STORE_RELAXED(&gate->awaits_only_that, gate->witnesses == gate->comm->size - 1);
+        return LOAD_ACQUIRE(&gate->stream.pending_error) ? stream_take_error(&gate->stream)
+                                                         : SMI_AGAIN;
+    }
     int gone = world_rank_of(gate->comm, !gate->comm->rank);
     life_note_loss(world->hub.slot, gone);
     if (gate->comm->size == 2)

@@ -53,8 +53,8 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
     struct stream *stream = &in->stream;
     if (UNLIKELY(in->corrupt))
         return inbound_corrupt(in, "as found before");
-    for (bool armed = false, gone = false;;) {
-        smi_status status = LIKELY(stream->link) ? SMI_OK : next_link(in, arm || gone);
+    for (bool armed = false, gone = false, doomed = false;;) {
+        smi_status status = LIKELY(stream->link) ? SMI_OK : next_link(in, arm || gone || doomed);
         if (LIKELY(!status) && !(status = borrow(in))) {
             size_t header =
                 padding_before_header(LOAD_RELAXED(&stream->position)) + stream->header_bytes;
@@ -71,10 +71,13 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
             return status;
         }
         if (UNLIKELY(gone))
-            return stream_peer_lost(stream);
-        /* [gone] One more look finds whatever the peer sent before it went. */
+            return in->unattended ? SMI_ERR_PEER_LOST : stream_peer_lost(stream);
+        if (UNLIKELY(doomed) && (status = stream_take_error(stream)) != SMI_AGAIN)
+            return status;
+        /* [gone] One more look finds whatever the peer sent before it went, or answered. */
         gone = life_ended(stream->end.peer_life);
-        if (LIKELY(!gone)) {
+        doomed = LOAD_ACQUIRE(&stream->pending_error) && !in->unattended;
+        if (LIKELY(!gone && !doomed)) {
             if (!arm || armed || !stream->link)
                 return SMI_AGAIN;
             stream->link->ops->arm(stream->link, stream->end.ticket);
@@ -114,11 +117,14 @@ static smi_status pass_mark(struct smi_rx *in)
     unsigned mark = in->view.mark;
     in->stream.link->ops->release(in->stream.link, 0, true);
     in->view = (struct smi_view){0};
+    in->suspended = mark == MARK_SUSPEND;
+    if (in->suspended)
+        return SMI_OK;
     if (mark == MARK_OFFER) {
         in->phase = PHASE_DESCRIPTOR;
         return SMI_OK;
     }
-    if (mark > MARK_ABORT && mark <= MARK_ABORT + CAUSE_LOST)
+    if (mark > MARK_ABORT && mark <= MARK_ABORT + CAUSE_WITHDRAWN)
         in->aborted = (enum cause)(mark - MARK_ABORT);
     else if (mark != MARK_END || in->header.count != SMI_UNBOUNDED)
         return inbound_corrupt(in, "an unknown mark");
@@ -149,6 +155,7 @@ smi_status inbound_items_slow(struct smi_rx *in, bool arm)
                 return in->aborted && !in->discards ? stream_cut_short(&in->stream, in->aborted)
                                                     : SMI_END;
             status = inbound_look(in, in->item_size, arm);
+            in->suspended &= status != SMI_OK;
             if (status != SMI_END)
                 return status;
             status = pass_mark(in);
@@ -213,6 +220,7 @@ smi_status inbound_fetch_with(struct smi_rx *in, struct transfer *transfer, stru
 static smi_status drop_items(struct smi_rx *in, bool arm)
 {
     smi_status status;
+    in->kept_bytes = 0;
     while (!(status = in->left ? inbound_items(in, arm) : SMI_END)) {
         in->stream.end.moved = true;
         if (in->phase == PHASE_OFFER) {
@@ -260,7 +268,8 @@ void inbound_refuse(struct smi_rx *in, enum cause cause, stamp_bits stamp)
     in->discards = stamp ? 1 : in->discards + 1;
     in->discard_stamp = stamp;
     in->discard_cause = stamp ? cause : CAUSE_CLOSED;
-    if (inbound_discard(in, false) == SMI_AGAIN)
+    smi_status status = inbound_discard(in, false);
+    if (status == SMI_AGAIN || status == SMI_ERR_NO_MEMORY)
         task_begin(&in->stream.end);
 }
 

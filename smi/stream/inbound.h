@@ -64,7 +64,7 @@ ALWAYS_INLINE bool inbound_glance(struct smi_rx *in)
 ALWAYS_INLINE bool inbound_is_quiet(struct smi_rx *in)
 {
     return !in->view.total && !in->view.mark && !in->stream.end.arming &&
-           !life_ended(in->stream.end.peer_life);
+           !life_ended(in->stream.end.peer_life) && !LOAD_RELAXED(&in->stream.pending_error);
 }
 
 /* Takes a new view with `need` bytes in it, not always contiguous; SMI_END if a mark comes first.
@@ -112,23 +112,29 @@ ALWAYS_INLINE smi_status inbound_read_header(struct smi_rx *in, bool arm)
 /* Starts on the next channel. */
 ALWAYS_INLINE smi_status inbound_header(struct smi_rx *in, bool arm)
 {
-    smi_status status = UNLIKELY(in->held) ? SMI_OK : inbound_read_header(in, arm);
+    if (UNLIKELY(in->held)) {
+        in->held = false;
+        in->phase = in->held_phase;
+        return SMI_OK;
+    }
+    smi_status status = inbound_read_header(in, arm);
     if (status)
         return status;
-    in->held = false;
     in->item_size = type_size(in->header.type);
     if (UNLIKELY(!in->item_size || !channel_bytes(in->header.count, in->item_size, &in->left)))
         return inbound_corrupt(in, "a bad header");
     in->padding = padding_before_items(LOAD_RELAXED(&in->stream.position), in->item_size, in->left);
     in->phase = in->padding ? PHASE_PADDING : PHASE_ITEMS;
     in->aborted = CAUSE_NONE;
+    in->suspended = false;
     return SMI_OK;
 }
 
-/* Undoes that, for a channel that belongs to a later collective. */
+/* Leaves the current channel, as far as it has been read, for the next inbound_header(). */
 static inline void inbound_hold(struct smi_rx *in)
 {
     in->held = true;
+    in->held_phase = in->phase;
     in->phase = PHASE_HEADER;
 }
 

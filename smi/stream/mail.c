@@ -42,7 +42,7 @@ smi_status mail_link(struct smi_tx *tx, size_t bytes, uint64_t position, struct 
     int peer = tx->stream.end.peer;
     struct letter letter = {.position = position,
                             .source = (uint32_t)world->comm.rank,
-                            .context = tx->peer_context,
+                            .context = tx->stream.peer_context,
                             .port = (uint32_t)tx->stream.end.port,
                             .source_in_comm = (uint32_t)tx->own_rank};
     smi_status status = tx->stream.far ? net_open_link(world->hub.net, peer, bytes, &letter, link)

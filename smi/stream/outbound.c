@@ -128,7 +128,7 @@ smi_status outbound_grow(struct smi_tx *tx, size_t bytes)
 smi_status outbound_renew(struct smi_tx *tx, size_t need, size_t marks)
 {
     struct stream *stream = &tx->stream;
-    for (bool armed = false;;) {
+    for (bool armed = false, doomed = false;;) {
         struct smi_room room;
         smi_status status = look(tx, need, &room);
         if (status)
@@ -147,6 +147,12 @@ smi_status outbound_renew(struct smi_tx *tx, size_t need, size_t marks)
         }
         if (LIKELY(!full))
             return SMI_OK;
+        if (UNLIKELY(doomed) && (status = stream_take_error(stream)) != SMI_AGAIN)
+            return status;
+        /* One more look finds whatever the peer did before it answered. */
+        doomed = LOAD_ACQUIRE(&stream->pending_error);
+        if (UNLIKELY(doomed))
+            continue;
         if (!stream->end.arming || armed)
             return SMI_AGAIN;
         stream->link->ops->arm(stream->link, stream->end.ticket);
@@ -279,7 +285,7 @@ smi_status outbound_offer(struct smi_tx *tx, struct transfer *transfer, const st
                           size_t most)
 {
     smi_status status = tx->offer ? SMI_OK : make_offer(tx, transfer, direct, most);
-    bool gone = life_ended(tx->stream.end.peer_life);
+    bool gone = life_ended(tx->stream.end.peer_life) || LOAD_RELAXED(&tx->stream.pending_error);
     if (status || !tx->offer || settle(tx, transfer, false))
         return status;
     /* The sender must not wait for the last items that its capacity covers. */
@@ -322,6 +328,9 @@ bool outbound_retire(struct smi_tx *tx)
     if (!link)
         return true;
     if (!life_ended(tx->stream.end.peer_life)) {
+        if (tx->framed && !tx->stream.forgotten)
+            return false;
+        outbound_end(tx, CAUSE_WITHDRAWN);
         if (take_loan(tx, link->bytes, &room) != SMI_OK || room.total < link->bytes)
             return false;
         outbound_publish_to(tx, tx->head, MARK_RELINK);

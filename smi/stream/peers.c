@@ -1,5 +1,6 @@
 #include "stream/peers.h"
 
+#include "host/bell.h"
 #include "host/life.h"
 #include "net/net.h"
 
@@ -18,6 +19,16 @@ struct board_life *peer_life(struct world *world, int rank)
         return net_life(hub->net, rank);
     life_depend(hub->board, hub->rank, hub_place(hub, rank));
     return &hub->board->lives[hub_place(hub, rank)];
+}
+
+void peer_send_note(struct world *world, int rank, const void *body, size_t bytes)
+{
+    struct hub *hub = &world->hub;
+    if (peer_is_far(world, rank) && rank != world->comm.rank)
+        net_send_note(hub->net, rank, body, bytes);
+    else
+        bell_send_note(hub->board, hub->socket, hub_place(hub, rank), world->comm.rank, body,
+                       bytes);
 }
 
 enum distance peer_distance(const struct world *world, int rank)
@@ -48,4 +59,11 @@ int peer_last_loss(struct world *world, int rank)
     int lost =
         place < 0 ? net_last_loss(world->hub.net, rank) : life_last_loss(world->hub.board, place);
     return lost < world->comm.size ? lost : -1;
+}
+
+uint64_t peer_last_mismatch(struct world *world, int rank)
+{
+    int place = hub_place(&world->hub, rank);
+    return place < 0 ? net_last_mismatch(world->hub.net, rank)
+                     : atomic_load(&world->hub.board->slots[place].last_mismatch);
 }

@@ -14,10 +14,15 @@ smi_status peer_watch(struct world *world, int rank);
 /* Of one that is watched, or that a link has come from. */
 struct board_life *peer_life(struct world *world, int rank);
 
+/* Sends a note to the rank's service thread. It arrives, if at all, after all that was published.
+ */
+void peer_send_note(struct world *world, int rank, const void *body, size_t bytes);
+
 /* Going by the profile, and by where the two ranks were when they joined. */
 enum distance peer_distance(const struct world *world, int rank);
 
-const char *peer_fate(struct world *world, int rank); /* such as "has died" */
-int peer_last_loss(struct world *world, int rank);    /* as life_last_loss() */
+const char *peer_fate(struct world *world, int rank);       /* such as "has died" */
+int peer_last_loss(struct world *world, int rank);          /* as life_last_loss() */
+uint64_t peer_last_mismatch(struct world *world, int rank); /* of one that has gone */
 
 #endif

@@ -4,8 +4,8 @@
 
 const char *kind_name(enum kind kind)
 {
-    static const char *const names[] = {"none",    "barrier", "bcast",     "reduce",  "allreduce",
-                                        "scatter", "gather",  "allgather", "alltoall"};
+    static const char *const names[] = {"none",    "barrier", "bcast",     "reduce",   "allreduce",
+                                        "scatter", "gather",  "allgather", "alltoall", "split"};
     return names[(size_t)kind < COUNT_OF(names) ? kind : 0];
 }
 
@@ -18,7 +18,7 @@ const char *op_name(unsigned op)
 
 struct collective_text describe_collective(stamp_bits stamp, smi_type type, uint64_t count)
 {
-    struct collective_text result = {"barrier"};
+    struct collective_text result;
     enum kind kind = stamp_kind(stamp);
     char op[40] = "";
     char root[24] = "";
@@ -28,7 +28,9 @@ struct collective_text describe_collective(stamp_bits stamp, smi_type type, uint
         snprintf(op, sizeof op, " by %s", op_name(stamp_op(stamp)));
     if (stamp_root(stamp) >= 0)
         snprintf(root, sizeof root, " with root %d", stamp_root(stamp));
-    if (kind != KIND_BARRIER)
+    if (kind == KIND_BARRIER || kind == KIND_SPLIT)
+        snprintf(result.text, sizeof result.text, "%s", kind_name(kind));
+    else
         snprintf(result.text, sizeof result.text, "%s of %s%s%s", kind_name(kind),
                  describe_declaration(type, count).text, op, root);
     return result;

@@ -19,6 +19,7 @@ enum kind {
     KIND_GATHER,
     KIND_ALLGATHER,
     KIND_ALLTOALL,
+    KIND_SPLIT,
     KIND_FAILURE /* an empty channel in place of the real one; the operator is the cause */
 };
 

@@ -1,6 +1,8 @@
 #include "stream/stream.h"
 
 #include "base/error.h"
+#include "base/reserve.h"
+#include "host/bell.h"
 #include "host/life.h"
 #include "stream/outbound.h"
 #include "stream/peers.h"
@@ -15,23 +17,30 @@ smi_status stream_locate(const struct stream *stream, smi_status status)
                 smi_last_error());
 }
 
-void driver_note_failure(struct driver *driver, stamp_bits stamp)
+void driver_note_failure(struct driver *driver, stamp_bits stamp, smi_status status)
 {
+    atomic_store(&driver->excused, max_u64(atomic_load(&driver->excused), stamp_serial(stamp) + 1));
     pthread_mutex_lock(&driver->end.hub->mutex);
     free(driver->why);
     driver->why = strdup(smi_last_error());
     driver->failed_stamp = stamp;
+    driver->failure = status;
+    driver->unreported |= status == SMI_ERR_NO_MEMORY;
     pthread_mutex_unlock(&driver->end.hub->mutex);
 }
 
 /* Only a cause reaches the end from its driver, which knows the whole story. */
-static bool driver_explains(const struct stream *stream, smi_status status)
+static bool driver_explains(const struct stream *stream, smi_status *status)
 {
     struct driver *driver = stream->driver;
     pthread_mutex_lock(&stream->end.hub->mutex);
-    bool knows = driver->why && driver->failed_stamp == stream->stamp;
+    bool knows = driver->failed_stamp == stream->stamp;
+    if (knows && driver->failure == SMI_ERR_NO_MEMORY) {
+        *status = SMI_ERR_NO_MEMORY;
+        driver->unreported = false;
+    }
     if (knows)
-        fail(status, "%s", driver->why);
+        fail(*status, "%s", driver->why ? driver->why : "a collective failed, and memory is short");
     pthread_mutex_unlock(&stream->end.hub->mutex);
     return knows;
 }
@@ -40,10 +49,15 @@ smi_status stream_fail(struct stream *stream, smi_status status)
 {
     if (status <= SMI_AGAIN || stream->failure)
         return status;
-    if (!stream->driver || !driver_explains(stream, status))
+    bool can_retry = status == SMI_ERR_NO_MEMORY && !stream->posts.count;
+    if (can_retry || !stream->driver || !driver_explains(stream, &status))
         stream_locate(stream, status);
-    if (status == SMI_ERR_NO_MEMORY && !stream->posts.count)
-        return status; /* the call can be tried again */
+    if (can_retry)
+        return status;
+    if (stream->driver)
+        atomic_store(&stream->driver->excused, stamp_serial(stream->stamp) + 1);
+    if (status == SMI_ERR_MISMATCH && stream->end.lane)
+        note_mismatch(stream->end.hub, stream->end.lane, stream->end.port, stream->stamp);
     stream->failure = status;
     free(stream->why);
     stream->why = strdup(smi_last_error());
@@ -58,8 +72,47 @@ void stream_explain_failure(const struct stream *stream)
     fail(stream->failure, "%s", stream->why ? stream->why : smi_status_name(stream->failure));
 }
 
+void stream_post_error(struct stream *stream, uint64_t serial, smi_status status, const char *why)
+{
+    const struct hub *hub = stream->end.hub;
+    struct pending_error *error = reserve_malloc(sizeof *error + strlen(why) + 1);
+    if (!error)
+        return;
+    *error = (struct pending_error){serial, LOAD_RELAXED(&stream->position), status};
+    memcpy(error->why, why, strlen(why) + 1);
+    reserve_free(atomic_exchange(&stream->pending_error, error));
+    bell_ring(hub->board, hub->socket, hub->rank, stream->end.ticket);
+}
+
+smi_status stream_take_error(struct stream *stream)
+{
+    struct pending_error *error = atomic_exchange(&stream->pending_error, NULL);
+    smi_status status = SMI_AGAIN;
+    if (error->serial == stamp_serial(stream->stamp) &&
+        error->position == LOAD_RELAXED(&stream->position))
+        status = *error->why ? fail(error->status, "%s", error->why)
+                             : stream_cut_short(stream, cause_of(error->status));
+    STORE_RELAXED(&stream->inquiry_ns, 0);
+    reserve_free(error);
+    return status;
+}
+
+static uint64_t mismatch_word(enum smi_lane lane, int port, stamp_bits stamp)
+{
+    return stamp_serial(stamp) << 17 | (uint64_t)port << 1 | (lane == SMI_LANE_BUFFERS) |
+           UINT64_C(1) << 63;
+}
+
+void note_mismatch(struct hub *hub, enum smi_lane lane, int port, stamp_bits stamp)
+{
+    atomic_store(&hub->slot->last_mismatch, mismatch_word(lane, port, stamp));
+}
+
 smi_status stream_peer_lost(const struct stream *stream)
 {
+    if (stream->end.lane && peer_last_mismatch(stream->world, stream->end.peer) ==
+                                mismatch_word(stream->end.lane, stream->end.port, stream->stamp))
+        return stream_cut_short(stream, CAUSE_MISMATCH);
     life_note_loss(stream->end.hub->slot, stream->end.peer);
     return fail(SMI_ERR_PEER_LOST, "rank %d %s", stream->end.peer,
                 peer_fate(stream->world, stream->end.peer));
@@ -130,6 +183,7 @@ void stream_destroy(struct stream *stream)
 {
     stream_set_link(stream, NULL);
     free(stream->stage);
+    reserve_free(LOAD_RELAXED(&stream->pending_error));
     free(stream->why);
     free(stream->posts.queue);
 }

@@ -4,6 +4,7 @@
 #ifndef SMI_STREAM_STREAM_H
 #define SMI_STREAM_STREAM_H
 
+#include "base/digest.h"
 #include "base/map.h"
 #include "net/net.h"
 #include "progress/hub.h"
@@ -50,8 +51,12 @@ static inline int world_rank_of(const struct smi_comm *comm, int rank)
 struct driver {
     struct end end;
     _Atomic unsigned open_ends; /* those bits */
-    stamp_bits failed_stamp;    /* these two are under the hub's mutex */
+    const struct smi_comm *comm;
+    _Atomic uint64_t excused; /* as a receiver's, for the collectives on its port */
+    stamp_bits failed_stamp;  /* the rest is under the hub's mutex */
+    smi_status failure;
     char *why;
+    bool unreported; /* a shortage has failed a collective, and no end has said so */
 };
 
 /* The streams of a world. All but `recent` is under the hub's mutex. */
@@ -89,6 +94,7 @@ struct world {
     struct tunings tunings;
     _Atomic unsigned links_made; /* by its senders */
     struct monitor *monitor;     /* or NULL */
+    struct stalls *stalls;
     struct table table;
 };
 
@@ -122,6 +128,14 @@ struct posts {
     bool lent;         /* the owner's: there are posts that it has not waited for */
 };
 
+/* Why a stream that is waiting will get no further. It counts only if the stream is still in that
+ * collective and at that position, and has looked once more. */
+struct pending_error {
+    uint64_t serial, position;
+    smi_status status;
+    char why[]; /* empty if the peer only passes on the failure of a collective */
+};
+
 enum claim { CLAIM_NONE, CLAIM_IDLE, CLAIM_OPEN, CLAIM_ADOPTED };
 
 struct stream {
@@ -132,7 +146,10 @@ struct stream {
     /* From here on, a recycled stream is zeroed. */
     struct world *world;
     struct smi_link *link;
-    bool far; /* the net leads to its peer */
+    bool far;              /* the net leads to its peer */
+    bool waited_in_vain;   /* a call on the open end has timed out, or the like */
+    uint32_t peer_context; /* once an end has been open on it */
+    _Atomic(struct pending_error *) pending_error; /* or NULL; whoever exchanges it frees it */
     size_t item_size, window_bytes;
     size_t quick_size; /* the item size, or 0 while calls need their full checks */
     uint64_t timeout_ns;
@@ -151,7 +168,9 @@ struct stream {
     char *why; /* the failure's text */
     void *tag; /* in a wait set */
     struct list in_set;
-    unsigned char *stage; /* for loans that the link cannot make */
+    uint32_t set_vain_waits;     /* its set's, when it was added */
+    _Atomic uint64_t inquiry_ns; /* when its peer may next be asked about it */
+    unsigned char *stage;        /* for loans that the link cannot make */
     size_t stage_bytes;
     const struct tuning *tuning; /* for its peer; NULL for any source */
     struct map_node node;
@@ -175,7 +194,6 @@ struct smi_tx {
     bool gave_up;    /* a failure has ended the channel */
     bool repeatable; /* the last channel was a short message */
     enum cause protest;
-    uint32_t peer_context;
     int own_rank; /* in the communicator */
 
     bool wants_watch, loan_staged;
@@ -192,6 +210,10 @@ struct smi_tx {
     bool upgrade_failed;
     size_t budget_bytes; /* taken from the world's */
 
+    /* Of a message whose send is suspended, as one is if the stream is idle and still `framed`. */
+    digest_bits digest;    /* of the bytes that have gone */
+    uint64_t suspended_at; /* the position of the latest MARK_SUSPEND */
+
     struct smi_offer *offer;
     struct direct offered_by;
     size_t offered, taken;
@@ -207,6 +229,9 @@ struct smi_rx {
     struct smi_rx *source; /* the stream that it reads: itself, unless it is any-source */
     unsigned char *base, *stop, *loan;
     bool matched, staged;
+    bool seen; /* a probe, a peek or a wait set has shown its channel to the user */
+    /* Unread channels of collectives before this one are expected, since one failed here. */
+    uint64_t excused;
     smi_envelope envelope;
     uint64_t max_count;
     size_t capacity_bytes; /* the sender's */
@@ -220,7 +245,12 @@ struct smi_rx {
     uint64_t left; /* bytes of items that the channel may still bring */
     int peer_rank; /* in the communicator */
     bool corrupt;
-    bool held; /* the header is of a channel that is still to be matched */
+    bool unattended; /* it is being read for no end, so it neither explains a loss nor takes a
+                        verdict */
+    bool held;       /* a channel has begun, but is still to be matched */
+    enum phase held_phase;
+    size_t kept_bytes; /* the first of that channel, which lie in the stage */
+    bool suspended;    /* the channel's send is, and all that it had sent has been taken */
     enum cause aborted;
     unsigned refusal;
     uint64_t discards;        /* channels to drop before the next is read */
@@ -243,6 +273,9 @@ struct smi_rx {
     struct smi_comm *comm;           /* while it is open */
     int witnesses;                   /* of its ranks that have been watched, from the next one on */
     struct board_life *last_witness; /* those before it have gone */
+    int witness;                     /* that rank */
+    _Atomic int awaited;             /* the same, or the one whose channel it has met */
+    _Atomic bool awaits_only_that;
 };
 
 static inline size_t stream_item_size(const struct stream *stream)
@@ -269,15 +302,23 @@ static inline smi_status stream_failure(const struct stream *stream)
     stream_explain_failure(stream);
     return failure;
 }
-/* Explains SMI_ERR_PEER_LOST. */
+/* Explains why the peer's going has failed the stream. */
 smi_status stream_peer_lost(const struct stream *stream);
 /* Explains that the peer has cut the channel short, and gives the status for that cause. */
 smi_status stream_cut_short(const struct stream *stream, enum cause cause);
 /* Puts the end's port in front of the latest explanation. */
 smi_status stream_locate(const struct stream *stream, smi_status status);
 
+/* With the hub's mutex held. Leaves an error for the stream's next step, and wakes its end. */
+void stream_post_error(struct stream *stream, uint64_t serial, smi_status status, const char *why);
+/* For a step that has got nowhere since it saw a pending error. Returns its status, or SMI_AGAIN if
+ * it no longer holds. */
+smi_status stream_take_error(struct stream *stream);
+
 /* Makes the latest explanation that of the ends' failure in that collective. */
-void driver_note_failure(struct driver *driver, stamp_bits stamp);
+void driver_note_failure(struct driver *driver, stamp_bits stamp, smi_status status);
+/* Leaves word of a mismatch in a collective, for ranks that find this one gone instead. */
+void note_mismatch(struct hub *hub, enum smi_lane lane, int port, stamp_bits stamp);
 
 void stream_set_link(struct stream *stream, struct smi_link *link); /* closes the old one */
 /* Keeps the `keep_bytes` at `keep` as the stage's first bytes. */

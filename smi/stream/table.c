@@ -28,6 +28,12 @@ void table_init(struct table *table)
     ledger_init(&table->ledger);
 }
 
+struct stream *table_find(const struct table *table, uint64_t key)
+{
+    struct map_node *node = map_find(&table->streams, key);
+    return node ? CONTAINER_OF(node, struct stream, node) : NULL;
+}
+
 static bool change_claim(struct stream *stream, enum claim from, enum claim to)
 {
     uint64_t key = stream->node.key << 2;
@@ -136,7 +142,7 @@ static void note_freed(struct table *table, uint32_t context)
     table->freed[number / 8] |= (unsigned char)(1U << number % 8);
 }
 
-static bool was_freed(const struct table *table, uint32_t context)
+bool table_was_freed(const struct table *table, uint32_t context)
 {
     size_t number = context >> LANE_BITS;
     return number / 8 < table->freed_bytes && table->freed[number / 8] >> number % 8 & 1;
@@ -144,7 +150,7 @@ static bool was_freed(const struct table *table, uint32_t context)
 
 static bool join_kin(struct table *table, struct stream *stream)
 {
-    stream->forgotten = was_freed(table, stream_context(stream));
+    stream->forgotten = table_was_freed(table, stream_context(stream));
     if (stream->forgotten)
         list_append(&table->forgotten, &stream->among_kin);
     return stream->forgotten || kin_add(&table->kin, stream_context(stream), &stream->among_kin);
@@ -199,12 +205,11 @@ static struct stream *find_or_create(struct world *world, uint32_t context, int 
 {
     struct table *table = &world->table;
     uint64_t key = stream_key(context, peer, port, sending);
-    struct map_node *node = map_find(&table->streams, key);
-    *created = !node;
-    if (node)
-        return CONTAINER_OF(node, struct stream, node);
-    struct stream *stream = take_spare(world, sending);
-    if (!stream)
+    struct stream *stream = table_find(table, key);
+    *created = !stream;
+    if (stream)
+        return stream;
+    if (!(stream = take_spare(world, sending)))
         return NULL;
     stream->node.key = key;
     bool listed = join_kin(table, stream);
@@ -327,11 +332,13 @@ smi_status table_claim_slow(struct smi_comm *comm, int peer, int port, bool send
         return status;
     pthread_mutex_lock(&world->hub.mutex);
     status = claim_locked(comm, peer, port, sending, stream);
-    if (!status && sending) {
-        struct smi_tx *tx = (struct smi_tx *)*stream;
-        tx->peer_context = (comm->seats ? comm->seats[peer].context : 0) | lane_of(comm->context);
-        tx->own_rank = comm->rank;
-    }
+    uint32_t peer_context =
+        (comm->seats && peer != SMI_ANY_SOURCE ? comm->seats[peer].context : 0) |
+        lane_of(comm->context);
+    if (!status)
+        (*stream)->peer_context = peer_context;
+    if (!status && sending)
+        ((struct smi_tx *)*stream)->own_rank = comm->rank;
     if (!status)
         STORE_RELEASE(&world->table.recent[map_hash((*stream)->node.key) % RECENT_STREAMS],
                       *stream);

@@ -60,6 +60,10 @@ static inline void table_release(struct stream *stream)
 smi_status table_inbound(struct world *world, uint32_t context, int peer, int peer_in_comm,
                          int port, struct smi_rx **result);
 
+/* Likewise. */
+struct stream *table_find(const struct table *table, uint64_t key); /* or NULL */
+bool table_was_freed(const struct table *table, uint32_t context);
+
 /* Likewise. No channel will be opened in that communicator again, so its idle links can go,
  * with what they hold. */
 void table_forget(struct world *world, uint32_t context);

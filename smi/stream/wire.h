@@ -4,8 +4,8 @@
  *
  * Items are dense, whatever the flushes were. A channel that reaches its count needs no mark.
  * Between two items, MARK_OFFER and a wire_offer stand for items that are copied directly, and
- * MARK_RELINK says that the stream goes on in the next link. Only a collective's header has a
- * stamp.
+ * MARK_RELINK says that the stream goes on in the next link. MARK_SUSPEND says that the send of
+ * a message has returned before its end. Only a collective's header has a stamp.
  */
 #ifndef SMI_STREAM_WIRE_H
 #define SMI_STREAM_WIRE_H
@@ -14,8 +14,9 @@
 
 #include <smi/transport.h>
 
-/* Why a channel was cut short. Only collectives abort for a mismatch or a loss. */
-enum cause { CAUSE_NONE, CAUSE_CLOSED, CAUSE_MISMATCH, CAUSE_LOST };
+/* Why a channel was cut short. Only collectives abort for a mismatch or a loss. A message is
+ * withdrawn when its send was suspended and then not repeated; smi_recv() passes over it. */
+enum cause { CAUSE_NONE, CAUSE_CLOSED, CAUSE_MISMATCH, CAUSE_LOST, CAUSE_WITHDRAWN };
 
 static inline enum cause cause_of(smi_status status)
 {
@@ -25,7 +26,7 @@ static inline enum cause cause_of(smi_status status)
 }
 
 /* An abort is MARK_ABORT + its cause. */
-enum mark { MARK_NONE, MARK_END, MARK_OFFER, MARK_RELINK, MARK_ABORT };
+enum mark { MARK_NONE, MARK_END, MARK_OFFER, MARK_RELINK, MARK_SUSPEND, MARK_ABORT };
 
 __extension__ typedef unsigned __int128 stamp_bits; /* stamp.h */
 

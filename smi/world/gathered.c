@@ -2,6 +2,7 @@
  * keeps every other's address. */
 #include "base/error.h"
 #include "host/socket.h"
+#include "stall/stall.h"
 #include "world/spread.h"
 
 #include <stdlib.h>
@@ -126,6 +127,8 @@ smi_status join_by_allgather(int rank, int size, smi_allgather_fn *allgather, vo
     if (!gathering.cards)
         return fail(SMI_ERR_NO_MEMORY, "out of memory");
     smi_status status = compare_cards(&gathering, instance_create(rank, size, instance));
+    if (!status)
+        stalls_expect_helpers(&(*instance)->world);
     if (!status)
         status = all_in_one_place(&gathering) ? find_locals(&gathering, *instance)
                                               : span_hosts(&gathering, *instance);

@@ -4,23 +4,45 @@
 #include "base/module.h"
 #include "base/settings.h"
 #include "channel/abandon.h"
+#include "channel/call.h"
 #include "channel/set.h"
 #include "collective/drain.h"
+#include "collective/flow.h"
 #include "device/device.h"
 #include "host/bell.h"
 #include "monitor/monitor.h"
 #include "progress/autoflush.h"
 #include "progress/interrupt.h"
+#include "stall/stall.h"
 #include "stream/mail.h"
 #include "stream/table.h"
+#include "world/exit.h"
 #include "world/services.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Taken after the service lock, and before a hub's mutex. */
 static pthread_mutex_t admitted_mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct list admitted = {&admitted, &admitted};
+static _Atomic unsigned admitted_count;
+
+struct list *instances_lock(void)
+{
+    pthread_mutex_lock(&admitted_mutex);
+    return &admitted;
+}
+
+void instances_unlock(void)
+{
+    pthread_mutex_unlock(&admitted_mutex);
+}
+
+unsigned instances_count(void)
+{
+    return atomic_load(&admitted_count);
+}
 
 static struct world *world_of(struct list *node)
 {
@@ -40,6 +62,7 @@ static void before_fork(void)
 static void after_fork(bool child)
 {
     if (child) {
+        atomic_store(&admitted_count, 0);
         boards_forget();
         autoflush_after_fork_in_child();
         interrupt_after_fork_in_child();
@@ -102,7 +125,7 @@ static smi_status start(struct instance *instance)
     if (status || (status = hub_init(&world->hub)) ||
         (status = transports_load(&world->transports)) ||
         (status = tunings_load(&world->tunings, &world->transports)) ||
-        (status = monitor_create(world)) ||
+        (status = monitor_create(world)) || (status = stalls_create(world)) ||
         (status = transports_start(&world->transports, &world->host)) ||
         (!world->transports.links && (status = instance_start_net(instance))))
         return status;
@@ -139,8 +162,10 @@ smi_status instance_create(int rank, int size, struct instance **result)
 
 smi_comm *instance_admit(struct instance *instance)
 {
+    exit_prepare(instance);
     pthread_mutex_lock(&admitted_mutex);
     list_append(&admitted, &instance->node);
+    atomic_fetch_add(&admitted_count, 1);
     pthread_mutex_unlock(&admitted_mutex);
     return &instance->world.comm;
 }
@@ -159,6 +184,7 @@ void instance_destroy(struct instance *instance)
     if (net)
         net_destroy(net);
     monitor_destroy(world);
+    stalls_destroy(world);
     tunings_destroy(&world->tunings);
     free(instance->address_book);
     board_close(world->hub.board);
@@ -178,8 +204,10 @@ static smi_status expel(const smi_comm *comm, struct instance **result)
             found = CONTAINER_OF(node, struct instance, node);
     bool ours = found && !found->world.forked;
     bool busy = ours && atomic_load(&found->world.hub.slow_waits);
-    if (ours && !busy)
+    if (ours && !busy) {
         list_remove(&found->node);
+        atomic_fetch_sub(&admitted_count, 1);
+    }
     pthread_mutex_unlock(&admitted_mutex);
     *result = found;
     if (busy)
@@ -190,24 +218,58 @@ static smi_status expel(const smi_comm *comm, struct instance **result)
                                               : "the communicator is NULL");
 }
 
+/* Keeps the first failure of several steps, with its text. */
+static void keep_first(struct outcome *outcome, smi_status status)
+{
+    if (status && !outcome->failure) {
+        outcome->failure = status;
+        snprintf(outcome->why, sizeof outcome->why, "%s", smi_last_error());
+    }
+}
+
 smi_status smi_finalize(smi_comm *comm)
 {
     DEFER_CANCELLATION;
+    uint32_t interrupts = interrupt_latest();
+    struct outcome outcome = {0};
     struct instance *instance = NULL;
     smi_status status = expel(comm, &instance);
     if (status || !instance)
         return status;
     if (instance->world.forked)
         return SMI_OK; /* a child that runs its parent's exit handlers must do no harm */
-    atomic_store(&instance->world.hub.interrupted, false);
-    loans_stop(&instance->world);
-    smi_status drained = groups_drain(&instance->groups);
+    struct world *world = &instance->world;
+    atomic_store(&world->hub.interrupted, false);
+    loans_stop(world);
+    keep_first(&outcome, groups_drain(&instance->groups, interrupts));
     presence_stop_serving(&instance->presence);
-    status = ends_abandon(&instance->world);
-    smi_status left = instance->world.hub.net ? net_leave(instance->world.hub.net) : SMI_OK;
-    sets_destroy(&instance->world);
+    keep_first(&outcome, ends_abandon(world));
+    if (world->hub.net)
+        keep_first(&outcome, net_leave(world->hub.net, interrupts));
+    /* In this order, a rank that disagrees either has been heard by the check or finds this one
+     * gone. */
+    presence_declare_leaving(&instance->presence);
+    keep_first(&outcome, groups_check(&instance->groups));
+    sets_destroy(world);
     instance_destroy(instance);
-    return left ? left : status ? status : drained;
+    return outcome.failure ? fail(outcome.failure, "%s", outcome.why) : SMI_OK;
+}
+
+smi_status smi_on_wait(smi_comm *comm, smi_wait_fn *callback, void *context)
+{
+    smi_status status = check_comm(comm);
+    if (status || !callback)
+        return status ? status : refuse_null("the callback");
+    struct hub *hub = &comm->world->hub;
+    pthread_mutex_lock(&hub->mutex);
+    bool is_first = !LOAD_RELAXED(&hub->on_wait);
+    if (is_first) {
+        hub->on_wait_context = context;
+        STORE_RELEASE(&hub->on_wait, callback);
+    }
+    pthread_mutex_unlock(&hub->mutex);
+    return is_first ? SMI_OK
+                    : fail(SMI_ERR_BUSY, "this world has a callback for its waits already");
 }
 
 int smi_rank(const smi_comm *comm)

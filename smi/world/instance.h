@@ -11,8 +11,9 @@ struct instance {
     struct presence presence;
     struct service_source listener; /* hands out the board, in the first rank to join by name */
     bool has_service;
-    uint64_t token;     /* of its net, or 0 for the board's */
-    void *address_book; /* behind the world's directory; to be freed */
+    bool is_exiting, has_exited; /* for exit.c */
+    uint64_t token;              /* of its net, or 0 for the board's */
+    void *address_book;          /* behind the world's directory; to be freed */
     struct list node;
 };
 
@@ -22,5 +23,10 @@ smi_status instance_start_net(struct instance *instance); /* unless it has one *
 /* Hands a world that is complete to the user. */
 smi_comm *instance_admit(struct instance *instance);
 void instance_destroy(struct instance *instance);
+
+/* Those that the user holds, and those that a forked child has inherited. */
+struct list *instances_lock(void);
+void instances_unlock(void);
+unsigned instances_count(void); /* without the inherited ones; it needs no lock */
 
 #endif

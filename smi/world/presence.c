@@ -6,6 +6,8 @@
 #include "progress/autoflush.h"
 #include "progress/interrupt.h"
 #include "progress/task.h"
+#include "progress/worker.h"
+#include "stall/stall.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -17,11 +19,19 @@
 static void answer_bell(struct service_source *source)
 {
     struct presence *presence = CONTAINER_OF(source, struct presence, bell);
+    struct world *world = presence->world;
     /* Bounded, since any process may send here. */
-    for (int kicks = 0; kicks < 16 && recv(source->descriptor, NULL, 0, 0) >= 0;)
-        kicks++;
+    for (int datagrams = 0; datagrams < 16; datagrams++) {
+        struct note note = {0};
+        if (recv(source->descriptor, &note, sizeof note, 0) < 0)
+            break;
+        if (presence->client.node.next && note.token == world->hub.board->header->token &&
+            (unsigned)note.source < (unsigned)world->comm.size)
+            stalls_take_note(world, &note);
+    }
+    atomic_fetch_add(&world->hub.slot->heartbeat, 1);
     /* The clients run next, and see whatever a ringer did before it found this set. */
-    atomic_store(&presence->world->hub.slot->service_kicked, 0);
+    atomic_store(&world->hub.slot->service_kicked, 0);
 }
 
 /* ---- The counters ---- */
@@ -111,17 +121,19 @@ static uint64_t serve(struct service_client *client, uint64_t now_ns)
 {
     struct presence *presence = CONTAINER_OF(client, struct presence, client);
     struct hub *hub = &presence->world->hub;
-    uint64_t probe_ns = monitor_serve(presence->world, now_ns);
+    uint64_t due_ns =
+        min_u64(monitor_serve(presence->world, now_ns), stalls_serve(presence->world, now_ns));
     while (presence->gone_seen != atomic_load(&hub->board->header->gone))
         watch_successor(presence);
     if (!atomic_load(&hub->slot->service_wanted))
-        return probe_ns;
+        return due_ns;
     if (now_ns >= presence->sweep_ns) {
         presence->sweep_ns = now_ns + SWEEP_INTERVAL_NS;
         life_sweep(hub->board, hub->socket);
+        stalls_sweep(presence->world);
     }
     hub_dispatch(hub);
-    return min_u64(min_u64(probe_ns, presence->sweep_ns), tasks_serve(hub, now_ns));
+    return min_u64(min_u64(due_ns, presence->sweep_ns), tasks_serve(hub, now_ns));
 }
 
 /* ---- Coming and going ---- */
@@ -183,6 +195,7 @@ void presence_start_serving(struct presence *presence)
 
 void presence_stop_serving(struct presence *presence)
 {
+    workers_stop(&presence->world->hub);
     service_lock();
     list_remove(&presence->client.node);
     service_remove_source(&presence->stats);
@@ -191,12 +204,18 @@ void presence_stop_serving(struct presence *presence)
     service_unlock();
 }
 
+void presence_declare_leaving(struct presence *presence)
+{
+    struct hub *hub = &presence->world->hub;
+    life_declare(hub->board, hub->socket, hub->rank, RANK_LEFT);
+}
+
 void presence_leave(struct presence *presence)
 {
     if (!presence->world)
         return;
     struct hub *hub = &presence->world->hub;
-    life_declare(hub->board, hub->socket, hub->rank, RANK_LEFT);
+    presence_declare_leaving(presence);
     interrupt_remove_bell(hub);
     service_lock();
     life_release(&presence->hold);

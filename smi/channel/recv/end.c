@@ -36,6 +36,50 @@ COLD smi_status recv_mismatch(struct smi_rx *rx)
     return stream_fail(stream, SMI_ERR_MISMATCH);
 }
 
+/* An any-source end and its source trade their stages, so that kept bytes are never copied. */
+static void swap_stages(struct stream *one, struct stream *other)
+{
+    unsigned char *stage = one->stage;
+    size_t bytes = one->stage_bytes;
+    one->stage = other->stage;
+    one->stage_bytes = other->stage_bytes;
+    other->stage = stage;
+    other->stage_bytes = bytes;
+}
+
+COLD void recv_take_kept(struct smi_rx *rx)
+{
+    swap_stages(&rx->stream, &rx->source->stream);
+    set_window(rx, rx->stream.stage, rx->source->kept_bytes, true);
+    rx->source->kept_bytes = 0;
+}
+
+void recv_put_back(struct smi_rx *rx, size_t bytes)
+{
+    struct smi_rx *source = rx->source;
+    drop_window(rx);
+    inbound_release(source);
+    if (bytes)
+        swap_stages(&rx->stream, &source->stream);
+    source->kept_bytes = bytes;
+    inbound_hold(source);
+    if (source != rx)
+        poller_prefer(&source->stream.end.user);
+    rx->source = NULL;
+    rx->matched = false;
+}
+
+COLD smi_status recv_pass_over(struct smi_rx *rx)
+{
+    struct wire_header theirs = rx->header;
+    inbound_refuse(rx, CAUSE_MISMATCH, theirs.stamp);
+    if (stamp_serial(theirs.stamp) < rx->excused || stamp_kind(theirs.stamp) == KIND_FAILURE)
+        return SMI_OK;
+    return fail(
+        SMI_ERR_MISMATCH, "the ranks disagreed earlier: rank %d had %s, and this rank did not",
+        rx->stream.end.peer, describe_collective(theirs.stamp, theirs.type, theirs.count).text);
+}
+
 /* After find_items(): gets at least one item into the transfer or the window, or ends an offer. */
 ALWAYS_INLINE smi_status take_items(struct smi_rx *rx, struct transfer *transfer)
 {
@@ -83,7 +127,7 @@ smi_status pop_step(struct stream *stream, void *job)
             inbound_release_if_due(rx->source);
         }
         smi_status status = find_items(rx);
-        if (status || (status = take_items(rx, transfer)))
+        if (status || (LIKELY(!rx->staged) && (status = take_items(rx, transfer))))
             return status;
     }
 }
@@ -107,10 +151,15 @@ static bool work(struct end *end)
     struct smi_rx *rx = (struct smi_rx *)end;
     if (posts_move(&rx->stream, &recv_post_ops) == SMI_AGAIN)
         return true;
-    return rx->discards && inbound_discard(rx, end->arming) == SMI_AGAIN;
+    rx->unattended = true;
+    smi_status status = inbound_discard(rx, end->arming);
+    rx->unattended = false;
+    if (status == SMI_ERR_NO_MEMORY) /* no ticket is rung when that passes */
+        task_retry(end);
+    return status == SMI_AGAIN || status == SMI_ERR_NO_MEMORY;
 }
 
-const struct end_ops recv_ops = {work, NULL};
+const struct end_ops recv_ops = {.work = work};
 
 static smi_status ready_step(struct stream *stream, void *unused)
 {
@@ -122,7 +171,7 @@ static smi_status ready_step(struct stream *stream, void *unused)
         return SMI_OK;
     drop_window(rx);
     smi_status status = find_items(rx);
-    if (status || rx->source->phase != PHASE_OFFER)
+    if (status || rx->staged || rx->source->phase != PHASE_OFFER)
         return status;
     /* An offer is no item yet: a short pop would decline it, and then wait for the sender. */
     size_t size = stream_item_size(stream);

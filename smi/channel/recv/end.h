@@ -11,6 +11,12 @@ extern const struct post_ops recv_post_ops;
 void recv_leave_call(struct stream *stream); /* recv_leave(), out of line */
 /* Discards the channel that the end has met, and fails the end. */
 smi_status recv_mismatch(struct smi_rx *rx);
+/* Makes the bytes that were kept of the end's channel its window. */
+void recv_take_kept(struct smi_rx *rx);
+/* Leaves the end's channel for the next receiver, with the `bytes` that start the end's stage. */
+void recv_put_back(struct smi_rx *rx, size_t bytes);
+/* Discards the channel of an earlier collective. It is a mismatch unless it is excused. */
+smi_status recv_pass_over(struct smi_rx *rx);
 /* Makes the stage the window, and collects `need` bytes there; that also leaves the link free for
  * the sender to go on. */
 smi_status recv_stage(struct smi_rx *rx, size_t need);
@@ -111,8 +117,7 @@ ALWAYS_INLINE void finish(struct smi_rx *rx, enum cause cause)
         end_leave(&source->stream.end);
 }
 
-/* Passes over channels that were refused, and those of earlier collectives that this rank saw
- * differently. */
+/* Passes over channels that were refused, and those of earlier collectives. */
 ALWAYS_INLINE smi_status next_channel(struct smi_rx *rx)
 {
     for (bool arm = rx->stream.end.arming;;) {
@@ -120,7 +125,8 @@ ALWAYS_INLINE smi_status next_channel(struct smi_rx *rx)
         if (status || (status = inbound_header(rx, arm)) ||
             LIKELY(!stamp_after(rx->stream.stamp, rx->header.stamp)))
             return status;
-        inbound_refuse(rx, CAUSE_MISMATCH, rx->header.stamp);
+        if ((status = recv_pass_over(rx)))
+            return status;
     }
 }
 
@@ -152,6 +158,8 @@ ALWAYS_INLINE smi_status match(struct smi_rx *rx)
         STORE_RELAXED(&source->stream.type, header->type);
         STORE_RELAXED(&source->stream.count, header->count);
     }
+    if (UNLIKELY(source->kept_bytes))
+        recv_take_kept(rx);
     return LIKELY(header_fits(rx, header)) ? SMI_OK : recv_mismatch(rx);
 }
 
@@ -168,11 +176,12 @@ static inline smi_status still_matched(struct smi_rx *rx)
     return rx->matched && rx->source ? SMI_OK : matched(rx);
 }
 
-/* With the window dropped: as inbound_items(), on whichever stream the end reads. */
+/* With the window dropped: as inbound_items(), on whichever stream the end reads. If bytes were
+ * kept of the channel, it makes a staged window of them instead. */
 ALWAYS_INLINE smi_status find_items(struct smi_rx *rx)
 {
     smi_status status = matched(rx);
-    if (!status &&
+    if (!status && LIKELY(!rx->staged) &&
         UNLIKELY((status = inbound_items(rx->source, rx->stream.end.arming)) > SMI_AGAIN))
         stream_fail(&rx->stream, status);
     return status;

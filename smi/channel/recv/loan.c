@@ -42,8 +42,8 @@ static smi_status peek_step(struct stream *stream, void *job)
 {
     struct smi_rx *rx = (struct smi_rx *)stream;
     size_t need = *(size_t *)job;
-    bool lent = rx->staged && in_window(rx) >= need;
     smi_status status = still_matched(rx);
+    bool lent = rx->staged && in_window(rx) >= need;
     /* Only the sender's header says what the capacity is. */
     if (status || (status = check_loan_bytes(stream, need, rx->capacity_bytes)))
         return status;
@@ -52,17 +52,18 @@ static smi_status peek_step(struct stream *stream, void *job)
     if (!status && !lent)
         status = recv_stage(rx, need);
     rx->loan = status ? NULL : cursor_of(rx);
+    rx->seen |= !status;
     return status;
 }
 
-static smi_status peek(smi_rx *rx, size_t min, const void **items, size_t *n, bool wait)
+static smi_status peek(smi_rx *rx, size_t min, const void **items, size_t *n, uint64_t timeout_ns)
 {
     struct stream *stream = (struct stream *)rx;
     size_t need;
     smi_status status = check_end(stream);
     if (status || (status = check_loan(stream, min, SMI_MAX_CAPACITY_BYTES, items, n, &need)))
         return status;
-    uint64_t timeout_ns = wait && min ? stream->timeout_ns : NO_WAIT;
+    timeout_ns = min ? timeout_ns : NO_WAIT;
     if (!(status = posts_first(stream, &recv_post_ops, timeout_ns)))
         status = run_call(stream, peek_step, recv_leave_call, &need, timeout_ns);
     *items = status ? NULL : cursor_of(rx);
@@ -72,12 +73,18 @@ static smi_status peek(smi_rx *rx, size_t min, const void **items, size_t *n, bo
 
 smi_status smi_peek(smi_rx *rx, size_t min, const void **items, size_t *n)
 {
-    return peek(rx, min, items, n, true);
+    return peek(rx, min, items, n, end_timeout(rx));
+}
+
+smi_status smi_peek_timed(smi_rx *rx, size_t min, const void **items, size_t *n,
+                          uint64_t timeout_ns)
+{
+    return peek(rx, min, items, n, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_peek(smi_rx *rx, size_t min, const void **items, size_t *n)
 {
-    return peek(rx, min, items, n, false);
+    return peek(rx, min, items, n, NO_WAIT);
 }
 
 smi_status smi_consume(smi_rx *rx, size_t n)

@@ -1,15 +1,63 @@
-/* A whole channel in one call. */
+/* A whole channel in one call.
+ *
+ * A call that ends early puts back what it has read: those bytes move to the stage, where the next
+ * call finds them. That call reads on into its buffer behind them, and copies them in at the end,
+ * so that no byte is copied more than twice however often the call is repeated. */
 #include "channel/recv/end.h"
 
-__attribute__((noinline)) static smi_status any_message_step(struct stream *stream, void *job)
+#include <stdlib.h>
+
+struct message {
+    struct transfer transfer;
+    size_t kept; /* the first bytes, which are in the stage and not yet in the buffer */
+    bool staged; /* the stage was made for this message */
+};
+
+static smi_status put_back(struct smi_rx *rx, struct message *message)
 {
-    struct smi_rx *rx = (struct smi_rx *)stream;
-    struct transfer *transfer = job;
+    struct stream *stream = &rx->stream;
+    size_t moved = message->transfer.moved;
+    smi_status status = stream_grow_stage(stream, moved, stream->stage, message->kept);
+    if (status)
+        return status;
+    if (moved > message->kept)
+        memcpy(stream->stage + message->kept, message->transfer.data + message->kept,
+               moved - message->kept);
+    recv_put_back(rx, moved);
+    return SMI_OK;
+}
+
+/* Takes over the bytes that an earlier call has put back. A call that may end early also makes sure
+ * that it will be able to put back the rest. */
+static smi_status prepare_stage(struct smi_rx *rx, struct message *message)
+{
+    struct stream *stream = &rx->stream;
+    struct transfer *transfer = &message->transfer;
+    if (rx->staged) {
+        message->kept = transfer->moved = in_window(rx);
+        message->staged = true;
+        set_window(rx, NULL, 0, false);
+    }
+    if (transfer->moved > transfer->bytes) {
+        message->kept = transfer->moved = 0;
+        return recv_mismatch(rx);
+    }
+    if (transfer->patient)
+        return SMI_OK;
+    message->staged = true;
+    size_t most = transfer->moved + min_u64(rx->source->left, transfer->bytes - transfer->moved);
+    return stream_fail(stream, stream_grow_stage(stream, most, stream->stage, message->kept));
+}
+
+static smi_status read_message(struct smi_rx *rx, struct message *message)
+{
+    struct stream *stream = &rx->stream;
+    struct transfer *transfer = &message->transfer;
     smi_status status = matched(rx);
     if (status)
         return status;
     struct smi_rx *source = rx->source;
-    if (LIKELY(source->phase == PHASE_ITEMS && source->left <= source->view.bytes &&
+    if (LIKELY(source->phase == PHASE_ITEMS && source->left <= source->view.bytes && !rx->staged &&
                !transfer->moved && !source->aborted && rx->envelope.count != SMI_UNBOUNDED)) {
         transfer->moved = source->left;
         if (LIKELY(transfer->moved))
@@ -18,6 +66,8 @@ __attribute__((noinline)) static smi_status any_message_step(struct stream *stre
         inbound_took_items(source, transfer->moved);
         return SMI_OK;
     }
+    if ((status = prepare_stage(rx, message)))
+        return status;
     status = pop_step(stream, transfer);
     if (status)
         return status == SMI_END ? SMI_OK : status;
@@ -30,6 +80,28 @@ __attribute__((noinline)) static smi_status any_message_step(struct stream *stre
         if (!(more = source->phase != PHASE_OFFER))
             status = stream_fail(stream, inbound_fetch(source, NULL, false));
     return more ? recv_mismatch(rx) : status == SMI_END ? SMI_OK : status;
+}
+
+/* Passes over a message that was withdrawn. Any-source also sets aside one whose send is suspended,
+ * since other ranks' messages must not wait behind it. */
+__attribute__((noinline)) static smi_status any_message_step(struct stream *stream, void *job)
+{
+    struct smi_rx *rx = (struct smi_rx *)stream;
+    struct message *message = job;
+    for (;;) {
+        smi_status status = read_message(rx, message);
+        if (LIKELY(!status) || !rx->matched || !rx->source)
+            return status;
+        if (status == SMI_ERR_CLOSED && rx->source->aborted == CAUSE_WITHDRAWN)
+            finish(rx, CAUSE_CLOSED);
+        else if (rx->source == rx || !rx->source->suspended ||
+                 (status != SMI_AGAIN && status != SMI_ERR_PEER_LOST) || put_back(rx, message))
+            return status;
+        message->kept = message->transfer.moved = 0;
+        stream->failure = SMI_OK;
+        rx->source = stream->end.peer == SMI_ANY_SOURCE ? NULL : rx;
+        rx->matched = false;
+    }
 }
 
 /* Gives whether a short message that fits was there, in one piece. */
@@ -68,7 +140,7 @@ ALWAYS_INLINE smi_status message_step(struct stream *stream, void *job)
     struct smi_rx *rx = (struct smi_rx *)stream;
     if (LIKELY(rx->source == rx && rx->phase == PHASE_HEADER && !rx->discards && !rx->held &&
                inbound_glance(rx))) {
-        if (take_short(rx, job))
+        if (take_short(rx, &((struct message *)job)->transfer))
             return SMI_OK;
         if (inbound_is_quiet(rx))
             return SMI_AGAIN;
@@ -76,9 +148,31 @@ ALWAYS_INLINE smi_status message_step(struct stream *stream, void *job)
     return any_message_step(stream, job);
 }
 
+/* After a call that has met a channel, and has failed or used the stage. */
+static COLD smi_status conclude(struct smi_rx *rx, struct message *message, smi_status status)
+{
+    struct stream *stream = &rx->stream;
+    if (rx->source && can_repeat(stream, status)) {
+        end_enter(&stream->end);
+        if (put_back(rx, message))
+            status = stream_locate(stream, fail(SMI_ERR_CLOSED,
+                                                "interrupted, with no memory to keep what had come "
+                                                "of a message, which is therefore declined"));
+        end_leave(&stream->end);
+    }
+    if (rx->matched && message->kept)
+        memcpy(message->transfer.data, stream->stage, message->kept);
+    if (rx->matched && message->staged) {
+        free(stream->stage);
+        stream->stage = NULL;
+        stream->stage_bytes = 0;
+    }
+    return status;
+}
+
 ALWAYS_INLINE smi_status recv_message(smi_comm *comm, int source, int port,
                                       const struct terms *terms, void *items, size_t max,
-                                      smi_envelope *got)
+                                      smi_envelope *got, uint64_t timeout_ns)
 {
     struct stream *stream;
     smi_status status = table_claim(comm, source, port, false, &stream);
@@ -86,12 +180,17 @@ ALWAYS_INLINE smi_status recv_message(smi_comm *comm, int source, int port,
         return status;
     struct smi_rx *rx = (struct smi_rx *)stream;
     recv_declare(rx, comm, terms, max);
-    struct transfer transfer = {.data = items, .bytes = max * stream->item_size, .patient = true};
-    status = run_call(stream, message_step, leave_without_window, &transfer, SMI_FOREVER);
-    /* Unlike a close, this leaves a channel that never came for the next receiver. */
+    if (terms->stamp)
+        rx->excused = terms->excused;
+    struct message message = {.transfer = {.data = items,
+                                           .bytes = max * stream->item_size,
+                                           .patient = timeout_ns == SMI_FOREVER}};
+    status = run_call(stream, message_step, leave_without_window, &message, timeout_ns);
+    if (UNLIKELY(status || message.staged) && rx->matched)
+        status = conclude(rx, &message, status);
     if (LIKELY(rx->matched)) {
         if (got && status != SMI_ERR_MISMATCH)
-            rx->envelope.count = items_in(transfer.moved, stream->item_size);
+            rx->envelope.count = items_in(message.transfer.moved, stream->item_size);
         if (got)
             *got = rx->envelope;
         if (rx->source) {
@@ -104,19 +203,37 @@ ALWAYS_INLINE smi_status recv_message(smi_comm *comm, int source, int port,
     return status;
 }
 
-smi_status smi_recv(smi_comm *comm, int source, int port, smi_type type, void *items, size_t max,
-                    smi_envelope *got)
+ALWAYS_INLINE smi_status recv_plain(smi_comm *comm, int source, int port, smi_type type,
+                                    void *items, size_t max, smi_envelope *got, uint64_t timeout_ns)
 {
     smi_status status = check_message(comm, source, port, type, items, max, false);
     if (UNLIKELY(status))
         return status;
     return recv_message(comm, source, port, &(struct terms){.type = type, .count = SMI_UNBOUNDED},
-                        items, max, got);
+                        items, max, got, timeout_ns);
+}
+
+smi_status smi_recv(smi_comm *comm, int source, int port, smi_type type, void *items, size_t max,
+                    smi_envelope *got)
+{
+    return recv_plain(comm, source, port, type, items, max, got, SMI_FOREVER);
+}
+
+smi_status smi_try_recv(smi_comm *comm, int source, int port, smi_type type, void *items,
+                        size_t max, smi_envelope *got)
+{
+    return recv_plain(comm, source, port, type, items, max, got, NO_WAIT);
+}
+
+smi_status smi_recv_timed(smi_comm *comm, int source, int port, smi_type type, void *items,
+                          size_t max, smi_envelope *got, uint64_t timeout_ns)
+{
+    return recv_plain(comm, source, port, type, items, max, got, user_timeout(timeout_ns));
 }
 
 smi_status recv_stamped(smi_comm *comm, int source, smi_type type, void *items, size_t n,
-                        stamp_bits stamp)
+                        stamp_bits stamp, uint64_t excused, uint64_t timeout_ns)
 {
-    return recv_message(comm, source, 0, &(struct terms){.type = type, .count = n, .stamp = stamp},
-                        items, n, NULL);
+    struct terms terms = {.type = type, .count = n, .stamp = stamp, .excused = excused};
+    return recv_message(comm, source, 0, &terms, items, n, NULL, timeout_ns);
 }

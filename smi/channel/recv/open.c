@@ -11,6 +11,8 @@ smi_status recv_open(smi_comm *comm, int source, int port, const struct terms *t
         return status;
     struct smi_rx *rx = (struct smi_rx *)stream;
     recv_declare(rx, comm, terms, SMI_UNBOUNDED);
+    rx->excused = terms->excused;
+    rx->seen = stream->waited_in_vain = false;
     if (source == SMI_ANY_SOURCE && comm->seats)
         atomic_fetch_add(&comm->holds, 1);
     stream->timeout_ns = terms->timeout_ns ? user_timeout(terms->timeout_ns) : SMI_FOREVER;
@@ -37,7 +39,21 @@ smi_status smi_open_recv(smi_comm *comm, int source, int port, smi_type type, ui
                   : refuse_null("the pointer for the end");
 }
 
-void recv_refuse(smi_rx *rx, enum cause cause)
+/* Whether nothing of a channel has reached the user. */
+static bool has_given_nothing(struct smi_rx *rx)
+{
+    uint64_t length = 0;
+    if (rx->seen || rx->stream.failure || rx->stream.end.lane)
+        return false;
+    if (!rx->matched)
+        return true;
+    account(rx);
+    channel_bytes(rx->source->header.count, rx->source->item_size, &length);
+    return rx->source->left && length - rx->source->left == (rx->staged ? in_window(rx) : 0);
+}
+
+/* With CAUSE_NONE, an end that has only waited in vain leaves its channel for the next. */
+ALWAYS_INLINE void close_end(smi_rx *rx, enum cause cause)
 {
     struct stream *stream = &rx->stream;
     if (UNLIKELY(stream->posts.lent))
@@ -47,8 +63,13 @@ void recv_refuse(smi_rx *rx, enum cause cause)
     end_enter(&stream->end);
     if (UNLIKELY(stream->posts.room))
         posts_reset(stream);
-    if (rx->source)
-        finish(rx, cause);
+    if (UNLIKELY(!cause && stream->waited_in_vain) && has_given_nothing(rx)) {
+        if (rx->matched)
+            recv_put_back(rx, rx->staged ? in_window(rx) : 0);
+    }
+    else if (rx->source) {
+        finish(rx, cause ? cause : CAUSE_CLOSED);
+    }
     if (UNLIKELY(!rx->discards && stream->end.locked))
         task_end(&stream->end);
     stream_allow_inline(stream, false);
@@ -61,6 +82,11 @@ void recv_refuse(smi_rx *rx, enum cause cause)
     release_end(stream, driver);
 }
 
+void recv_refuse(smi_rx *rx, enum cause cause)
+{
+    close_end(rx, cause);
+}
+
 smi_status smi_close_recv(smi_rx *rx)
 {
     struct stream *stream = (struct stream *)rx;
@@ -68,7 +94,7 @@ smi_status smi_close_recv(smi_rx *rx)
     if (!rx || status)
         return status;
     status = posts_first(stream, &recv_post_ops, stream->timeout_ns);
-    recv_refuse(rx, CAUSE_CLOSED);
+    close_end(rx, CAUSE_NONE);
     return status == SMI_END ? SMI_OK : status;
 }
 
@@ -84,6 +110,7 @@ static smi_status probe_step(struct stream *stream, void *envelope)
 {
     struct smi_rx *rx = (struct smi_rx *)stream;
     smi_status status = still_matched(rx);
+    rx->seen |= rx->matched;
     if (rx->matched)
         *(smi_envelope *)envelope = rx->envelope;
     if (rx->matched && stream->stamp) {
@@ -94,22 +121,45 @@ static smi_status probe_step(struct stream *stream, void *envelope)
     return status;
 }
 
-static smi_status probe(smi_rx *rx, smi_envelope *envelope, bool wait)
+static smi_status probe(smi_rx *rx, smi_envelope *envelope, uint64_t timeout_ns)
 {
     struct stream *stream = (struct stream *)rx;
     smi_status status = check_end(stream);
     if (status || !envelope)
         return status ? status : refuse_null("the envelope");
-    return run_call(stream, probe_step, recv_leave_call, envelope,
-                    wait ? stream->timeout_ns : NO_WAIT);
+    return run_call(stream, probe_step, recv_leave_call, envelope, timeout_ns);
 }
 
 smi_status smi_probe(smi_rx *rx, smi_envelope *envelope)
 {
-    return probe(rx, envelope, true);
+    return probe(rx, envelope, end_timeout(rx));
+}
+
+smi_status smi_probe_timed(smi_rx *rx, smi_envelope *envelope, uint64_t timeout_ns)
+{
+    return probe(rx, envelope, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_probe(smi_rx *rx, smi_envelope *envelope)
 {
-    return probe(rx, envelope, false);
+    return probe(rx, envelope, NO_WAIT);
+}
+
+smi_status recv_check_unread(smi_comm *comm, int source, int port, uint64_t excused, uint64_t made)
+{
+    struct stream *stream;
+    if (table_claim(comm, source, port, false, &stream))
+        return SMI_OK;
+    struct smi_rx *rx = (struct smi_rx *)stream;
+    end_enter(&stream->end);
+    stream->stamp = make_stamp(made, KIND_FAILURE, 0, 0);
+    rx->excused = excused;
+    rx->unattended = true;
+    smi_status status = next_channel(rx);
+    rx->unattended = false;
+    if (!status)
+        inbound_hold(rx);
+    end_leave(&stream->end);
+    table_release(stream);
+    return status == SMI_ERR_MISMATCH ? status : SMI_OK;
 }

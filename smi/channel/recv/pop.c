@@ -145,10 +145,15 @@ smi_status smi_post_recv(smi_rx *rx, void *items, size_t n)
 
 smi_status smi_wait_recv(smi_rx *rx, size_t *done)
 {
-    return posts_report((struct stream *)rx, &recv_post_ops, true, done);
+    return posts_report((struct stream *)rx, &recv_post_ops, done, end_timeout(rx));
+}
+
+smi_status smi_wait_recv_timed(smi_rx *rx, size_t *done, uint64_t timeout_ns)
+{
+    return posts_report((struct stream *)rx, &recv_post_ops, done, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_wait_recv(smi_rx *rx, size_t *done)
 {
-    return posts_report((struct stream *)rx, &recv_post_ops, false, done);
+    return posts_report((struct stream *)rx, &recv_post_ops, done, NO_WAIT);
 }

@@ -86,7 +86,7 @@ static bool publish(struct end *end)
     return any;
 }
 
-const struct end_ops send_ops = {work, publish};
+const struct end_ops send_ops = {.work = work, .publish = publish};
 
 static smi_status ready_step(struct stream *stream, void *unused)
 {

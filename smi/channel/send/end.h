@@ -23,6 +23,7 @@ void send_leave_call(struct stream *stream); /* send_leave(), out of line */
 smi_status send_take_back(struct smi_tx *tx, step_fn *step, struct transfer *transfer,
                           smi_status status);
 smi_status send_post(struct smi_tx *tx, struct transfer transfer);
+void send_withdraw_message(struct smi_tx *tx); /* whose send was suspended */
 void time_burst(struct smi_tx *tx);
 smi_status past_the_count(struct smi_tx *tx, uint64_t bytes, uint64_t left);
 
@@ -88,19 +89,24 @@ ALWAYS_INLINE smi_status write_items(struct smi_tx *tx, struct transfer *transfe
     return status;
 }
 
-/* A lost peer fails the pushes, not the open. */
+/* A lost peer fails the pushes, not the open. So does any failure of a collective channel, since an
+ * open that fails counts as not made. */
 ALWAYS_INLINE smi_status send_begin(struct smi_tx *tx)
 {
     smi_status status = outbound_begin(tx);
     if (LIKELY(status <= SMI_AGAIN))
         return status;
-    return stream_fail(&tx->stream, status) == SMI_ERR_PEER_LOST ? SMI_OK : status;
+    status = stream_fail(&tx->stream, status);
+    return status == SMI_ERR_PEER_LOST || (tx->stream.failure && tx->stream.driver) ? SMI_OK
+                                                                                    : status;
 }
 
 /* Between enter and leave. */
 ALWAYS_INLINE void send_declare(struct smi_tx *tx, smi_type type, uint64_t count, stamp_bits stamp)
 {
     struct stream *stream = &tx->stream;
+    if (UNLIKELY(tx->framed))
+        send_withdraw_message(tx);
     stream->item_size = type_size(type);
     stream->failure = SMI_OK;
     stream->stamp = stamp;

@@ -27,14 +27,14 @@ static smi_status reserve_step(struct stream *stream, void *job)
     return SMI_OK;
 }
 
-static smi_status reserve(smi_tx *tx, size_t min, void **items, size_t *n, bool wait)
+static smi_status reserve(smi_tx *tx, size_t min, void **items, size_t *n, uint64_t timeout_ns)
 {
     struct stream *stream = (struct stream *)tx;
     size_t need;
     smi_status status = check_end(stream);
     if (status || (status = check_loan(stream, min, tx->capacity_bytes, items, n, &need)))
         return status;
-    uint64_t timeout_ns = wait && min ? stream->timeout_ns : NO_WAIT;
+    timeout_ns = min ? timeout_ns : NO_WAIT;
     if (!(status = posts_first(stream, &send_post_ops, timeout_ns)))
         status = run_call(stream, reserve_step, send_leave_call, &need, timeout_ns);
     *items = status ? NULL : tx->loan;
@@ -44,12 +44,17 @@ static smi_status reserve(smi_tx *tx, size_t min, void **items, size_t *n, bool 
 
 smi_status smi_reserve(smi_tx *tx, size_t min, void **items, size_t *n)
 {
-    return reserve(tx, min, items, n, true);
+    return reserve(tx, min, items, n, end_timeout(tx));
+}
+
+smi_status smi_reserve_timed(smi_tx *tx, size_t min, void **items, size_t *n, uint64_t timeout_ns)
+{
+    return reserve(tx, min, items, n, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_reserve(smi_tx *tx, size_t min, void **items, size_t *n)
 {
-    return reserve(tx, min, items, n, false);
+    return reserve(tx, min, items, n, NO_WAIT);
 }
 
 smi_status smi_commit(smi_tx *tx, size_t n)

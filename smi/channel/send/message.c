@@ -1,11 +1,64 @@
-/* A whole channel in one call. */
+/* A whole channel in one call.
+ *
+ * A call that ends early is suspended: its channel stays open on the idle stream, and the same call
+ * goes on from there. The program may instead have moved on to another message in the same buffer,
+ * so a digest of the part that has gone must still match. If it does not, or another call comes,
+ * the old message is withdrawn. */
 #include "channel/send/end.h"
 
+/* A longer part is compared only before the last item, so that repeats take linear time. */
+#define COMPARED_AT_ONCE_BYTES ((size_t)4 << 20)
+
 struct message {
-    struct transfer transfer;
+    struct transfer transfer; /* first, so that a step can be given either */
+    size_t resumed_at;        /* the bytes that earlier calls have sent */
+    bool unchecked;           /* those have yet to be compared */
     bool begun;
     bool at_once; /* or not at all */
 };
+
+COLD void send_withdraw_message(struct smi_tx *tx)
+{
+    outbound_end(tx, CAUSE_WITHDRAWN);
+}
+
+/* Starts the message again if its buffer has changed. */
+static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
+{
+    struct stream *stream = &tx->stream;
+    struct transfer *transfer = &message->transfer;
+    size_t size = stream_item_size(stream);
+    smi_status status = SMI_OK;
+    if (message->resumed_at > COMPARED_AT_ONCE_BYTES) {
+        transfer->bytes -= size;
+        status = write_items(tx, transfer);
+        transfer->bytes += size;
+        outbound_publish(tx);
+    }
+    if (!status && outbound_space(tx) < size)
+        status = stream_fail(stream, outbound_renew(tx, size, 0));
+    if (status)
+        return status;
+    message->unchecked = false;
+    if (digest_of(transfer->data, 0, message->resumed_at) != tx->digest) {
+        send_declare(tx, LOAD_RELAXED(&stream->type), LOAD_RELAXED(&stream->count), stream->stamp);
+        transfer->moved = message->resumed_at = 0;
+        message->begun = false;
+    }
+    return SMI_OK;
+}
+
+static void suspend(struct smi_tx *tx, const struct message *message)
+{
+    uint64_t position = LOAD_RELAXED(&tx->stream.position);
+    set_limit(tx, NULL);
+    tx->digest = (message->resumed_at ? tx->digest : 0) +
+                 digest_of(message->transfer.data, message->resumed_at, message->transfer.moved);
+    if (position != tx->suspended_at && tx->marks > SPARE_MARKS && !tx->stream.end.lane) {
+        outbound_publish_to(tx, tx->head, MARK_SUSPEND);
+        tx->suspended_at = position;
+    }
+}
 
 /* Gets the promise of room for the whole channel. */
 static smi_status make_room(struct smi_tx *tx)
@@ -18,11 +71,13 @@ ALWAYS_INLINE smi_status message_step(struct stream *stream, void *job)
 {
     struct smi_tx *tx = (struct smi_tx *)stream;
     struct message *message = job;
-    smi_status status = message->at_once ? make_room(tx) : SMI_OK;
+    smi_status status = message->at_once               ? make_room(tx)
+                        : UNLIKELY(message->unchecked) ? check_resumed(tx, message)
+                                                       : SMI_OK;
     if (UNLIKELY(status || (!message->begun && (status = send_begin(tx)))))
         return status;
     message->begun = true;
-    if (message->transfer.bytes)
+    if (message->transfer.bytes || UNLIKELY(stream->failure))
         status = write_items(tx, &message->transfer);
     if (LIKELY(!status))
         outbound_end(tx, CAUSE_NONE);
@@ -54,45 +109,62 @@ ALWAYS_INLINE bool repeat(struct smi_tx *tx, smi_type type, const void *items, s
     return true;
 }
 
+static COLD smi_status end_early(struct smi_tx *tx, struct message *message, smi_status status)
+{
+    struct stream *stream = &tx->stream;
+    if (message->begun)
+        status = send_take_back(tx, message_step, &message->transfer, status);
+    end_enter(&stream->end);
+    if (tx->framed && !outbound_left(tx))
+        status = SMI_OK;
+    if (!message->begun)
+        COUNTER_ADD(&stream->channels, UINT64_MAX);
+    if (tx->framed && can_repeat(stream, status))
+        suspend(tx, message);
+    else
+        send_end_channel(tx, CAUSE_CLOSED);
+    end_leave(&stream->end);
+    return status;
+}
+
 __attribute__((noinline)) static smi_status send_any(struct smi_tx *tx, smi_type type,
                                                      const void *items, size_t n, stamp_bits stamp,
-                                                     bool at_once)
+                                                     uint64_t timeout_ns)
 {
     struct stream *stream = &tx->stream;
     end_enter(&stream->end);
-    send_declare(tx, type, n, stamp);
+    bool resumes = UNLIKELY(tx->framed) && timeout_ns != NO_WAIT && stamp == stream->stamp &&
+                   type == LOAD_RELAXED(&stream->type) && n == LOAD_RELAXED(&stream->count);
+    if (!resumes)
+        send_declare(tx, type, n, stamp);
     tx->relays = stamp != 0;
     struct message message = {.transfer = {.data = (unsigned char *)(uintptr_t)items,
                                            .bytes = tx->length,
-                                           .direct = !at_once},
-                              .at_once = at_once};
+                                           .moved = tx->length - tx->due,
+                                           .direct = has_time_to_offer(tx->length, timeout_ns)},
+                              .resumed_at = tx->length - tx->due,
+                              .unchecked = tx->length != tx->due,
+                              .begun = resumes,
+                              .at_once = timeout_ns == NO_WAIT};
     end_leave(&stream->end);
-    smi_status status = run_call(stream, message_step, leave_without_window, &message,
-                                 at_once ? NO_WAIT : SMI_FOREVER);
-    if (UNLIKELY(status)) {
-        end_enter(&stream->end);
-        outbound_withdraw(tx, &message.transfer);
-        if (tx->framed && !outbound_left(tx))
-            status = SMI_OK;
-        if (!message.begun)
-            COUNTER_ADD(&stream->channels, UINT64_MAX);
-        send_end_channel(tx, CAUSE_CLOSED);
-        end_leave(&stream->end);
-    }
+    smi_status status = run_call(stream, message_step, leave_without_window, &message, timeout_ns);
+    if (UNLIKELY(status))
+        status = end_early(tx, &message, status);
     tx->repeatable =
         !status && !stream->failure && channel_is_short(tx->length, stream_item_size(stream));
     return status;
 }
 
 ALWAYS_INLINE smi_status send_message(smi_comm *comm, int dest, int port, smi_type type,
-                                      const void *items, size_t n, stamp_bits stamp, bool at_once)
+                                      const void *items, size_t n, stamp_bits stamp,
+                                      uint64_t timeout_ns)
 {
     struct stream *stream;
     smi_status status = table_claim(comm, dest, port, true, &stream);
     if (UNLIKELY(status))
         return status;
     if (!repeat((struct smi_tx *)stream, type, items, n, stamp))
-        status = send_any((struct smi_tx *)stream, type, items, n, stamp, at_once);
+        status = send_any((struct smi_tx *)stream, type, items, n, stamp, timeout_ns);
     table_release(stream);
     return status;
 }
@@ -100,7 +172,16 @@ ALWAYS_INLINE smi_status send_message(smi_comm *comm, int dest, int port, smi_ty
 smi_status smi_send(smi_comm *comm, int dest, int port, smi_type type, const void *items, size_t n)
 {
     smi_status status = check_message(comm, dest, port, type, items, n, true);
-    return UNLIKELY(status) ? status : send_message(comm, dest, port, type, items, n, 0, false);
+    return UNLIKELY(status) ? status
+                            : send_message(comm, dest, port, type, items, n, 0, SMI_FOREVER);
+}
+
+smi_status smi_send_timed(smi_comm *comm, int dest, int port, smi_type type, const void *items,
+                          size_t n, uint64_t timeout_ns)
+{
+    smi_status status = check_message(comm, dest, port, type, items, n, true);
+    return status ? status
+                  : send_message(comm, dest, port, type, items, n, 0, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_send(smi_comm *comm, int dest, int port, smi_type type, const void *items,
@@ -110,11 +191,11 @@ smi_status smi_try_send(smi_comm *comm, int dest, int port, smi_type type, const
     if (!status && n * type_size(type) > SMI_MAX_CAPACITY_BYTES)
         return fail(SMI_ERR_INVALID, "port %d: %s is more than the 1 GiB that can be sent at once",
                     port, describe_declaration(type, n).text);
-    return status ? status : send_message(comm, dest, port, type, items, n, 0, true);
+    return status ? status : send_message(comm, dest, port, type, items, n, 0, NO_WAIT);
 }
 
 smi_status send_stamped(smi_comm *comm, int dest, smi_type type, const void *items, size_t n,
-                        stamp_bits stamp)
+                        stamp_bits stamp, uint64_t timeout_ns)
 {
-    return send_message(comm, dest, 0, type, items, n, stamp, false);
+    return send_message(comm, dest, 0, type, items, n, stamp, timeout_ns);
 }

@@ -192,10 +192,15 @@ smi_status smi_post_send(smi_tx *tx, const void *items, size_t n)
 
 smi_status smi_wait_send(smi_tx *tx, size_t *done)
 {
-    return posts_report((struct stream *)tx, &send_post_ops, true, done);
+    return posts_report((struct stream *)tx, &send_post_ops, done, end_timeout(tx));
+}
+
+smi_status smi_wait_send_timed(smi_tx *tx, size_t *done, uint64_t timeout_ns)
+{
+    return posts_report((struct stream *)tx, &send_post_ops, done, user_timeout(timeout_ns));
 }
 
 smi_status smi_try_wait_send(smi_tx *tx, size_t *done)
 {
-    return posts_report((struct stream *)tx, &send_post_ops, false, done);
+    return posts_report((struct stream *)tx, &send_post_ops, done, NO_WAIT);
 }

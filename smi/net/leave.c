@@ -1,0 +1,94 @@
+/* Leaving: making sure that each peer holds what was pushed to it, and saying so if one may not. */
+#include "base/error.h"
+#include "host/life.h"
+#include "net/parts.h"
+#include "progress/interrupt.h"
+
+/* How long a leaving rank waits to be heard by peers that it has sent no link. */
+#define COURTESY_NS (250 * MILLISECOND_NS)
+
+/* Each of these asks for the peer's answer, and returns whether that is still awaited. */
+
+static bool awaits_receipt(struct net *net, struct peer *peer)
+{
+    if (!peer_is_owed(peer))
+        return false;
+    if (peer->line && peer->has_news) {
+        peer->pinged = peer_ping(net, peer);
+        peer->has_news = false;
+    }
+    return true;
+}
+
+static bool awaits_farewell(struct net *net, struct peer *peer)
+{
+    struct packet bye = {.kind = PACKET_BYE, .value = atomic_load(&net->hub->slot->last_mismatch)};
+    if (peer->line && !peer->told_bye)
+        peer_send(net, peer, bye, NULL, 0, NULL);
+    peer->told_bye = peer->line;
+    return !peer->said_farewell && (peer->owed_data || clock_ns() - net->leave_ns < COURTESY_NS);
+}
+
+static bool deliver(struct net *net, bool leaves, uint64_t patience_ns)
+{
+    bool done = true;
+    if (!net->leaving)
+        links_transmit_all(net);
+    if (leaves && !net->leaving) {
+        net->leaving = true;
+        net->leave_ns = clock_ns();
+    }
+    LIST_EACH (node, &net->peer_list) {
+        struct peer *peer = CONTAINER_OF(node, struct peer, node);
+        if ((peer->line || peer->sought.next) &&
+            (leaves ? awaits_farewell(net, peer) : awaits_receipt(net, peer)))
+            done &= peer->silent_beats * net->beat_ns >= patience_ns;
+    }
+    return done;
+}
+
+bool net_deliver(struct net *net, bool leaves, uint64_t patience_ns)
+{
+    net_enter(net);
+    bool done = deliver(net, leaves, patience_ns);
+    net_exit(net);
+    return done;
+}
+
+static bool has_died(const struct net *net, const struct peer *peer)
+{
+    int place = hub_place(net->hub, peer->rank);
+    return place >= 0 && life_ended(&net->hub->board->lives[place]) &&
+           atomic_load(&net->hub->board->lives[place].state) != RANK_LEFT;
+}
+
+smi_status net_check(struct net *net)
+{
+    smi_status status = SMI_OK;
+    pthread_mutex_lock(&net->mutex);
+    LIST_EACH (node, &net->peer_list) {
+        struct peer *peer = CONTAINER_OF(node, struct peer, node);
+        bool in_doubt = peer_gone(peer) ? peer->shortchanged && !atomic_load(&peer->reported)
+                                        : peer->rank != net->rank && peer_is_owed(peer);
+        if (in_doubt && !has_died(net, peer))
+            status = fail(SMI_ERR_PEER_LOST, "rank %d may not have got what was sent to it: it %s",
+                          peer->rank, peer->trouble ? peer->trouble : "has not answered");
+    }
+    pthread_mutex_unlock(&net->mutex);
+    return status;
+}
+
+smi_status net_leave(struct net *net, uint32_t interrupts)
+{
+    bool interrupted = false;
+    net_enter(net);
+    for (unsigned polls = 0;
+         !deliver(net, true, SMI_FOREVER) &&
+         !(interrupted = interrupt_take(interrupts) || atomic_load(&net->hub->interrupted));
+         polls++)
+        net_pause(net, polls + (polls > 100 ? 20000 : 0));
+    net_exit(net);
+    smi_status status = net_check(net);
+    return status && interrupted ? fail(SMI_ERR_INTERRUPTED, "interrupted; %s", smi_last_error())
+                                 : status;
+}

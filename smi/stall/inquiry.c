@@ -1,0 +1,259 @@
+/* A stream can wait for something that its peer will never do, with nothing on the link to say so:
+ * the peer has freed the communicator, has left the collective or is in another, or had no room or
+ * memory for the news. So the waiting rank asks, and the peer answers only if that is the case. The
+ * answer becomes the stream's pending error. */
+#include "base/error.h"
+#include "collective/engine.h"
+#include "host/life.h"
+#include "progress/wait.h"
+#include "stall/parts.h"
+#include "stream/peers.h"
+#include "stream/table.h"
+
+#include <stdio.h>
+
+/* Each further end of a wait is asked about this much more rarely, so that large sets stay cheap.
+ */
+#define SPACING_NS (30 * MILLISECOND_NS)
+/* Notes would only pile up at a rank that has been silent for this long. */
+#define UNANSWERED_NS (2 * SECOND_NS)
+
+struct inquiry {
+    uint32_t kind;
+    uint32_t context; /* the answering rank's, with the lane */
+    uint32_t port, sending;
+    uint64_t key, serial;       /* of the asking rank's stream */
+    struct signature signature; /* of its collective, if that is on whole buffers */
+};
+
+struct answer {
+    uint32_t kind, status;
+    uint64_t key, serial;
+    char why[ERROR_BYTES];
+};
+
+_Static_assert(sizeof(struct inquiry) == 56 && sizeof(struct answer) == 536, "raise WIRE_VERSION");
+
+/* ---- Asking, with the hub's mutex held ---- */
+
+struct listing {
+    struct world *world;
+    uint64_t now_ns;
+    uint64_t ends;
+};
+
+/* An any-source end that has met a channel reads that through the stream from its sender. */
+static void post_error(struct stream *stream, int rank, smi_status status, const char *why)
+{
+    struct stream *source =
+        stream->end.peer == SMI_ANY_SOURCE
+            ? table_find(&stream->world->table,
+                         stream_key(stream_context(stream), rank, stream->end.port, false))
+            : NULL;
+    stream_post_error(stream, stamp_serial(stream->stamp), status, why);
+    if (source)
+        stream_post_error(source, 0, status, why);
+}
+
+/* Returns whether the rank can be expected to answer. */
+static bool check_contact(struct stream *stream, int rank, bool is_only_hope, uint64_t now_ns)
+{
+    struct world *world = stream->world;
+    char why[128];
+    if (rank == world->comm.rank)
+        return true;
+    if (world->hub.net && (!is_only_hope || peer_is_far(world, rank)) &&
+        net_is_starved(world->hub.net, is_only_hope ? rank : SMI_ANY_SOURCE)) {
+        post_error(stream, rank, SMI_ERR_NO_MEMORY,
+                   "this rank lacks the memory or descriptors (see ulimit -n) for a connection "
+                   "or a link");
+        return false;
+    }
+    if (peer_is_far(world, rank))
+        return true;
+    if (life_ended(&world->hub.board->lives[hub_place(&world->hub, rank)]))
+        return false;
+    uint64_t silent_ns = silence_of(world, rank, now_ns);
+    if (is_only_hope && silent_ns >= world->stalls->peer_timeout_ns) {
+        snprintf(why, sizeof why, "rank %d has been silent for %.3g s (SMI_PEER_TIMEOUT)", rank,
+                 (double)world->stalls->peer_timeout_ns / 1e9);
+        life_note_loss(world->hub.slot, rank);
+        post_error(stream, rank, SMI_ERR_PEER_LOST, why);
+    }
+    return silent_ns < UNANSWERED_NS;
+}
+
+static void send_inquiry(struct stream *stream)
+{
+    struct inquiry inquiry = {.kind = NOTE_INQUIRY,
+                              .context = stream->peer_context,
+                              .port = (uint32_t)stream->end.port,
+                              .sending = stream->end.sending,
+                              .key = stream->node.key,
+                              .serial = stamp_serial(stream->stamp)};
+    if (stream->end.lane == SMI_LANE_BUFFERS)
+        inquiry.signature = sequence_signature(
+            &group_find(stream->world->comm.group->all, stream_context(stream))->sequence);
+    peer_send_note(stream->world, stream->end.peer, &inquiry, sizeof inquiry);
+}
+
+static void ask_about(struct end *end, void *context)
+{
+    struct listing *listing = context;
+    struct stream *stream = (struct stream *)end;
+    uint64_t spacing_ns = listing->ends++ * SPACING_NS;
+    if (end->ops->list_ends || listing->now_ns < LOAD_RELAXED(&stream->inquiry_ns))
+        return;
+    uint64_t interval_ns = end->lane ? FIRST_SWEEP_NS : listing->world->stalls->probe_interval_ns;
+    STORE_RELAXED(&stream->inquiry_ns, listing->now_ns + interval_ns / 8 * 7 + spacing_ns);
+    if (end->peer == SMI_ANY_SOURCE)
+        check_contact(stream, LOAD_RELAXED(&((struct smi_rx *)end)->awaited),
+                      LOAD_RELAXED(&((struct smi_rx *)end)->awaits_only_that), listing->now_ns);
+    else if (check_contact(stream, end->peer, true, listing->now_ns) && stream_context(stream))
+        send_inquiry(stream);
+}
+
+void inquire(struct hub *hub, wait_lister *list_ends, void *subject, uint64_t stalled_ns)
+{
+    struct listing listing = {CONTAINER_OF(hub, struct world, hub), 0, 0};
+    pthread_mutex_lock(&hub->mutex);
+    listing.now_ns = clock_ns();
+    list_ends(subject, ask_about, &listing);
+    pthread_mutex_unlock(&hub->mutex);
+    deadlock_suspect(listing.world, stalled_ns, listing.now_ns);
+}
+
+void inquiry_take_answer(struct world *world, const struct note *note)
+{
+    struct answer answer;
+    if (note->bytes != sizeof answer)
+        return;
+    memcpy(&answer, note->body, sizeof answer);
+    answer.why[sizeof answer.why - 1] = '\0';
+    pthread_mutex_lock(&world->hub.mutex);
+    struct stream *stream = table_find(&world->table, answer.key);
+    if (stream && stream->end.peer == note->source && answer.status >= SMI_ERR_MISMATCH &&
+        answer.status <= SMI_ERR_PEER_LOST)
+        stream_post_error(stream, answer.serial, (smi_status)answer.status, answer.why);
+    pthread_mutex_unlock(&world->hub.mutex);
+}
+
+/* ---- Answering, with the hub's mutex held. Each of these returns SMI_OK if the stream may yet go
+ * on, and otherwise explains why not. ---- */
+
+static smi_status freed(const struct world *world)
+{
+    return fail(SMI_ERR_CLOSED, "rank %d has freed the communicator", world->comm.rank);
+}
+
+/* The asking rank puts this into words, as it does for an abort on its link. */
+static smi_status failed_here(enum cause cause)
+{
+    return fail(cause == CAUSE_MISMATCH ? SMI_ERR_MISMATCH
+                : cause == CAUSE_LOST   ? SMI_ERR_PEER_LOST
+                                        : SMI_ERR_CLOSED,
+                "%s", "");
+}
+
+static bool is_open(struct world *world, uint32_t context, int peer, int port, bool sending)
+{
+    struct stream *stream = table_find(&world->table, stream_key(context, peer, port, sending));
+    /* [handed over] What an end published before it closed is sent before the answer. */
+    return stream && (LOAD_ACQUIRE(&stream->claim) & 3) == CLAIM_OPEN;
+}
+
+/* Ends that are open stay usable after their communicator is freed. */
+static smi_status judge_freed_channel(struct world *world, int source,
+                                      const struct inquiry *inquiry)
+{
+    int port = (int)inquiry->port;
+    return is_open(world, inquiry->context, source, port, !inquiry->sending) ||
+                   (inquiry->sending &&
+                    is_open(world, inquiry->context, SMI_ANY_SOURCE, port, false))
+               ? SMI_OK
+               : freed(world);
+}
+
+static smi_status judge_collective_channel(struct group *group, const struct inquiry *inquiry)
+{
+    struct world *world = group->lanes->world;
+    struct engine *engine = engine_find(group, (int)inquiry->port);
+    uint64_t finished = engine_finished(group, (int)inquiry->port);
+    if (inquiry->serial >= finished)
+        return SMI_OK;
+    if (engine && engine->driver.failed_stamp &&
+        stamp_serial(engine->driver.failed_stamp) == inquiry->serial)
+        return failed_here(cause_of(engine->driver.failure));
+    if (finished == UINT64_MAX)
+        return freed(world);
+    return fail(SMI_ERR_MISMATCH, "rank %d has gone on without a part in this collective",
+                world->comm.rank);
+}
+
+static struct collective_text describe(struct signature signature)
+{
+    return describe_collective(signature.terms, signature.type, signature.count);
+}
+
+/* A call that is still suspended after its expiry has failed, once a rank needs it. */
+static bool has_expired(struct sequence *sequence)
+{
+    uint64_t expiry_ns = atomic_load(&sequence->expiry_ns);
+    return expiry_ns && expiry_ns <= clock_ns() &&
+           atomic_compare_exchange_strong(&sequence->expiry_ns, &expiry_ns, EXPIRED);
+}
+
+static smi_status judge_whole_buffers(struct group *group, const struct inquiry *inquiry)
+{
+    struct world *world = group->lanes->world;
+    struct sequence *sequence = &group->sequence;
+    uint64_t begun = LOAD_ACQUIRE(&sequence->begun); /* [announced] */
+    struct signature ours = sequence_signature(sequence);
+    atomic_thread_fence(
+        memory_order_acquire); /* [announced] It is stale only if it has finished. */
+    uint64_t finished = LOAD_ACQUIRE(&sequence->finished);
+    if (finished == UINT64_MAX)
+        return fail(SMI_ERR_CLOSED, "rank %d has broken the communicator", world->comm.rank);
+    if (inquiry->serial < finished && inquiry->serial + 1 == atomic_load(&sequence->excused))
+        return failed_here(atomic_load(&sequence->cause));
+    if (inquiry->serial < finished)
+        return fail(SMI_ERR_MISMATCH, "rank %d has gone on without a part in this rank's %s",
+                    world->comm.rank, describe(inquiry->signature).text);
+    if (group->freed)
+        return freed(world);
+    bool same_call = inquiry->serial + 1 == begun;
+    if (same_call && !signatures_equal(ours, inquiry->signature))
+        return fail(SMI_ERR_MISMATCH, "rank %d has %s, this rank has %s", world->comm.rank,
+                    describe(ours).text, describe(inquiry->signature).text);
+    return (same_call || inquiry->sending) && has_expired(sequence) ? failed_here(CAUSE_CLOSED)
+                                                                    : SMI_OK;
+}
+
+static smi_status judge(struct world *world, int source, const struct inquiry *inquiry)
+{
+    struct group *group = group_find(world->comm.group->all, inquiry->context);
+    bool is_freed = group ? group->freed : table_was_freed(&world->table, inquiry->context);
+    if (lane_of(inquiry->context) == SMI_LANE_CHANNEL)
+        return is_freed ? judge_freed_channel(world, source, inquiry) : SMI_OK;
+    if (!group)
+        return is_freed ? freed(world) : SMI_OK;
+    return lane_of(inquiry->context) == SMI_LANE_BUFFERS ? judge_whole_buffers(group, inquiry)
+                                                         : judge_collective_channel(group, inquiry);
+}
+
+void inquiry_answer(struct world *world, const struct note *note)
+{
+    struct inquiry inquiry;
+    memcpy(&inquiry, note->body, sizeof inquiry);
+    if (note->bytes != sizeof inquiry || inquiry.port > SMI_MAX_PORT ||
+        inquiry.context >> CONTEXT_BITS)
+        return;
+    struct answer answer = {.kind = NOTE_ANSWER, .key = inquiry.key, .serial = inquiry.serial};
+    char *callers_errors = error_divert(answer.why);
+    pthread_mutex_lock(&world->hub.mutex);
+    answer.status = judge(world, note->source, &inquiry);
+    pthread_mutex_unlock(&world->hub.mutex);
+    error_divert(callers_errors);
+    if (answer.status)
+        peer_send_note(world, note->source, &answer, sizeof answer);
+}

@@ -1,0 +1,126 @@
+/* exit() delivers in two stages. The first is an exit handler, which runs before those of PMIx and
+ * UCX, and leaves the worlds usable: the program's own handlers may run later, and push or
+ * finalize. The second is the library's destructor, which also says goodbye and reports what has
+ * failed.
+ *
+ * Other threads may still be in the library, and exit() may come from a signal handler that has
+ * interrupted it. So the service thread does the work, by the means that it always may use, and the
+ * exiting thread only waits for it. Nothing is freed. */
+#include "world/exit.h"
+
+#include "base/error.h"
+#include "channel/abandon.h"
+#include "collective/drain.h"
+#include "progress/autoflush.h"
+
+#include <stdlib.h>
+
+#define PATIENCE_NS (15 * SECOND_NS) /* with a silent peer, or a collective that does not move */
+#define LONGEST_NS (300 * SECOND_NS)
+/* The exiting thread gives up if the service thread has not had a turn in so many of its naps. */
+#define NAP_NS (100 * MILLISECOND_NS)
+#define MOST_NAPS 50
+
+enum stage { STAGE_NONE, STAGE_DELIVER, STAGE_LEAVE };
+
+static _Atomic uint32_t requested; /* an enum stage; a futex */
+static _Atomic uint32_t turns;
+static uint64_t began_ns, moved_ns;
+
+static void complain(const struct world *world, smi_status status)
+{
+    if (status)
+        warn("rank %d exits without smi_finalize: %s", world->comm.rank, smi_last_error());
+}
+
+/* Returns whether the world is done with this stage. */
+static bool take_turn(struct instance *instance, enum stage stage, uint64_t now_ns)
+{
+    struct world *world = &instance->world;
+    struct hub *hub = &world->hub;
+    bool overdue = now_ns - began_ns >= LONGEST_NS;
+    if (instance->has_exited)
+        return true;
+    if (atomic_exchange(&hub->stirred, false))
+        moved_ns = now_ns;
+    int port = groups_hurry_for_exit(&instance->groups);
+    if (port >= 0 && now_ns - moved_ns < PATIENCE_NS && !overdue)
+        return false;
+    if (stage == STAGE_LEAVE && !instance->is_exiting) {
+        instance->is_exiting = true;
+        if (port >= 0)
+            complain(world, fail(SMI_ERR_TIMEOUT,
+                                 "collective port %d: its items were not all passed on", port));
+        complain(world, ends_abandon_posts(world));
+    }
+    if (hub->net && !net_deliver(hub->net, stage == STAGE_LEAVE, PATIENCE_NS) && !overdue)
+        return false;
+    if (stage == STAGE_LEAVE) {
+        instance->has_exited = true;
+        complain(world, hub->net ? net_check(hub->net) : SMI_OK);
+        life_declare(hub->board, hub->socket, hub->rank, RANK_LEFT);
+    }
+    return true;
+}
+
+static uint64_t serve(struct service_client *client, uint64_t now_ns)
+{
+    enum stage stage = (enum stage)atomic_load(&requested);
+    bool done = true;
+    (void)client;
+    if (stage == STAGE_NONE)
+        return UINT64_MAX;
+    if (!atomic_fetch_add(&turns, 1))
+        began_ns = moved_ns = now_ns;
+    autoflush_publish_all();
+    struct list *instances = instances_lock();
+    LIST_EACH (node, instances) {
+        struct instance *instance = CONTAINER_OF(node, struct instance, node);
+        done &= instance->world.forked || take_turn(instance, stage, now_ns);
+    }
+    instances_unlock();
+    if (!done)
+        return now_ns + SERVICE_TICK_NS;
+    atomic_store(&requested, STAGE_NONE);
+    futex_wake(&requested, FUTEX_EVERYONE);
+    return UINT64_MAX;
+}
+
+static void run_stage(enum stage stage)
+{
+    if (!instances_count() || atomic_load(&requested))
+        return;
+    atomic_store(&requested, stage);
+    service_request_tick();
+    for (uint32_t naps = 0, seen = 0; atomic_load(&requested) && instances_count(); naps++) {
+        if (naps == MOST_NAPS) {
+            warn("a rank exits while the library is busy; what it has pushed may be lost");
+            return;
+        }
+        futex_wait(&requested, stage, FUTEX_EVERYONE, clock_ns() + NAP_NS);
+        naps = atomic_load(&turns) == seen ? naps : 0;
+        seen = atomic_load(&turns);
+    }
+}
+
+static void deliver(void)
+{
+    run_stage(STAGE_DELIVER);
+}
+
+__attribute__((destructor)) static void leave(void)
+{
+    run_stage(STAGE_LEAVE);
+}
+
+void exit_prepare(struct instance *instance)
+{
+    static struct service_client client = {.run = serve};
+    static bool registered;
+    service_lock();
+    if (!client.node.next)
+        service_add_client(&client);
+    if (instance->world.hub.net && !registered)
+        registered = atexit(deliver) == 0;
+    service_unlock();
+}
