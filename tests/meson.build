@@ -31,11 +31,12 @@ conformance = executable(
   'conformance/delivery.c',
   'conformance/ending.c',
   'conformance/guest.c',
+  'conformance/leaving.c',
   'conformance/loans.c',
   'conformance/main.c',
   'conformance/matching.c',
-  'conformance/mix.c',
   'conformance/paper.c',
+  'conformance/repeats.c',
   'conformance/sets.c',
   dependencies: harness,
 )
@@ -49,7 +50,18 @@ collective = executable(
   'collective/main.c',
   'collective/party.c',
   'collective/reference.c',
+  'collective/suspended.c',
   dependencies: [harness, libm],
+)
+mix = executable(
+  'mix-suite',
+  'collective/reference.c',
+  'mix/channels.c',
+  'mix/collectives.c',
+  'mix/main.c',
+  'mix/shortage.c',
+  include_directories: 'collective',
+  dependencies: [jobs, dl, libm, cc.find_library('rt')],
 )
 stutter = shared_module('stutter', 'module/stutter.c', include_directories: public_headers, name_prefix: '')
 shuffle = shared_module('shuffle', 'module/shuffle.c', include_directories: public_headers, name_prefix: '')
@@ -57,12 +69,14 @@ shuffle = shared_module('shuffle', 'module/shuffle.c', include_directories: publ
 faults = executable(
   'fault-suite',
   'faults/containers.c',
+  'faults/deadlocks.c',
   'faults/garbage.c',
   'faults/joining.c',
   'faults/loss.c',
   'faults/main.c',
   'faults/packets.c',
   'faults/shortage.c',
+  'faults/silence.c',
   'faults/trespass.c',
   include_directories: ['../smi', '../transports'], # for the layouts that it spoils
   dependencies: harness,
@@ -114,12 +128,16 @@ paths += {'monitored': paths['pio'] + {'SMI_MONITOR': 'on', 'SMI_MONITOR_INTERVA
 
 # A suite, the paths that it runs over, and those of them that also run under a sanitizer. The thread
 # sanitizer cannot follow a copy that the kernel makes, nor see inside UCX.
-losses = ['killed_sender', 'every_wait', 'loans_outlast', 'others_carry_on', 'stopped_rank', 'child_does_not_hide']
-concurrent = ['random_mix', 'conversation', 'elsewhere', 'epoll', 'threads']
+losses = ['killed_sender', 'every_wait', 'loans_outlast', 'others_carry_on', 'stopped_rank', 'child_does_not_hide', 'never_got']
+deadlocks = ['a_cycle', 'within_a_communicator', 'no_deadlock']
+concurrent = ['conversation', 'elsewhere', 'epoll', 'threads']
 runs = [
   ['conformance', [conformance], plain_paths, 'asan', ['chosen', 'dma', 'stutter', 'shuffle', 'ucx', 'aperture', 'nic, torn']],
   ['collectives', [collective], ['chosen', 'dma', 'stutter', 'shuffle', 'ucx', 'aperture', 'nic'], 'asan', ['chosen']],
+  ['random mix', [mix], plain_paths, 'asan', ['chosen', 'shuffle', 'ucx']],
+  ['random mix as threads', [mix], ['pio', 'nic', 'monitored'], 'tsan', ['pio', 'nic', 'monitored']],
   ['lost peers', [faults, losses], ['ucx', 'nic'], 'asan', ['ucx', 'nic']],
+  ['deadlocks', [faults, deadlocks], ['ucx', 'nic'], 'asan', ['ucx']],
   ['conformance as threads', [conformance], ['pio'], 'tsan', ['pio']],
   ['conformance as threads', [conformance, concurrent], ['nic'], 'tsan', ['nic']],
   ['conformance as threads', [conformance, concurrent], ['monitored'], 'tsan', ['monitored']],

@@ -160,6 +160,7 @@ struct peer_text describe_peer(const struct stream *stream)
 void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_ns)
 {
     stream->waited_in_vain = true;
+    inquire_if_due(stream);
     const char *goal = stream->end.sending ? "room to send to" : "an item from";
     if (status == SMI_ERR_INTERRUPTED)
         fail(status, "interrupted while waiting for %s %s", goal, describe_peer(stream).text);

@@ -154,6 +154,7 @@ void list_one_end(void *subject, end_visitor *visit, void *context);
 /* Explains a timeout or an interrupt. */
 void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_ns);
 
+/* For calls that are over before a wait's first sweep, but may be repeated for ever. */
 void inquire_if_due(struct stream *stream);
 
 /* A program that only polls must also learn that a peer has freed its communicator, or has left a

@@ -165,6 +165,17 @@ static void list_members(void *subject, end_visitor *visit, void *context)
         visit(&CONTAINER_OF(node, struct stream, in_set)->end, context);
 }
 
+static void sweep_if_due(smi_set *set)
+{
+    struct hub *hub = &set->world->hub;
+    uint64_t now = clock_ns();
+    if (now < set->sweep_ns)
+        return;
+    set->sweep_ns = now + SWEEP_INTERVAL_NS;
+    life_sweep(hub->board, hub->socket);
+    hub->on_delay(hub, list_members, set, 0);
+}
+
 smi_status smi_set_wait(smi_set *set, uint64_t timeout_ns, smi_ready *ready)
 {
     struct wait wait;
@@ -176,6 +187,8 @@ smi_status smi_set_wait(smi_set *set, uint64_t timeout_ns, smi_ready *ready)
     }
     wait_end(&wait);
     set->poller.vain_waits += status != SMI_OK;
+    if (status)
+        sweep_if_due(set);
     if (status == SMI_ERR_INTERRUPTED)
         return fail(status, "interrupted while waiting on a set");
     if (status)
@@ -198,17 +211,6 @@ static smi_status prepare_for_sleep(smi_set *set, bool empty, smi_ready *ready)
         return empty ? SMI_END : SMI_AGAIN;
     poller_signal(&set->poller);
     return SMI_OK;
-}
-
-static void sweep_if_due(smi_set *set)
-{
-    struct hub *hub = &set->world->hub;
-    uint64_t now = clock_ns();
-    if (now < set->sweep_ns)
-        return;
-    set->sweep_ns = now + SWEEP_INTERVAL_NS;
-    life_sweep(hub->board, hub->socket);
-    hub->on_delay(hub, list_members, set, 0);
 }
 
 smi_status smi_set_try_wait(smi_set *set, smi_ready *ready)

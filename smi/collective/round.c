@@ -100,6 +100,7 @@ static bool run_short(struct round *round)
 static void run_flow(struct round *round)
 {
     struct flow *flow = &round->flow;
+    struct hub *hub = &flow->lanes->world->hub;
     struct wait wait;
     bool waiting = false;
     smi_status status = SMI_OK;
@@ -116,8 +117,7 @@ static void run_flow(struct round *round)
         }
         else {
             if (!waiting)
-                wait_begin(&wait, &flow->lanes->world->hub, FUTEX_EVERYONE, time_left(round),
-                           flow_list_ends, flow);
+                wait_begin(&wait, hub, FUTEX_EVERYONE, time_left(round), flow_list_ends, flow);
             waiting = true;
             status = wait_pause(&wait);
         }
@@ -126,9 +126,11 @@ static void run_flow(struct round *round)
         wait_end(&wait);
     if (flow->outcome->failure)
         flow->suspended_by = SMI_OK;
-    if (status)
-        flow->suspended_by = fail(status, "%s: %s", kind_name(stamp_kind(flow->order->stamp)),
-                                  status == SMI_ERR_TIMEOUT ? "timed out" : "interrupted");
+    if (!status)
+        return;
+    hub->on_delay(hub, flow_list_ends, flow, 0);
+    flow->suspended_by = fail(status, "%s: %s", kind_name(stamp_kind(flow->order->stamp)),
+                              status == SMI_ERR_TIMEOUT ? "timed out" : "interrupted");
 }
 
 bool round_run(struct round *round)

@@ -40,6 +40,7 @@ struct hub {
     /* Called now and then while the listed ends get nowhere. `stalled_ns` is how long a thread has
      * been waiting for them with no timeout, or 0. */
     void (*on_delay)(struct hub *hub, wait_lister *list_ends, void *subject, uint64_t stalled_ns);
+    _Atomic bool mail_is_stuck;     /* for want of memory, so it is news until it is collected */
     _Atomic(smi_wait_fn *) on_wait; /* the program's, or NULL */
     void *on_wait_context;
     _Atomic uint32_t gone_seen;
@@ -82,7 +83,7 @@ static inline uint32_t hub_gone(struct hub *hub)
 static inline bool hub_has_news(struct hub *hub)
 {
     return LOAD_RELAXED(&hub->slot->summary) || LOAD_RELAXED(&hub->slot->mail) ||
-           hub_gone(hub) != LOAD_RELAXED(&hub->gone_seen);
+           LOAD_RELAXED(&hub->mail_is_stuck) || hub_gone(hub) != LOAD_RELAXED(&hub->gone_seen);
 }
 
 static inline void hub_stir(struct hub *hub, bool moved)

@@ -156,7 +156,6 @@ smi_status wait_pause_slow(struct wait *wait)
         if (wait->deadline_ns == 0)
             return SMI_ERR_TIMEOUT;
         life_sweep(hub->board, hub->socket);
-        hub->on_delay(hub, wait->list_ends, wait->subject, 0);
         wait->deadline_ns = 0;
         wait->arming = false;
         wait->polls = POLLS_PER_CHECK;

@@ -78,7 +78,8 @@ smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source
             stream_take_error(&gate->stream); /* which this channel disproves */
         return gate->probed;
     }
-    smi_status status = arm || alone ? mail_failure(world) : SMI_OK;
+    smi_status status =
+        arm || alone || LOAD_RELAXED(&world->hub.mail_is_stuck) ? mail_failure(world) : SMI_OK;
     if (status)
         return status;
     if (!alone) {

@@ -268,7 +268,10 @@ void inbound_refuse(struct smi_rx *in, enum cause cause, stamp_bits stamp)
     in->discards = stamp ? 1 : in->discards + 1;
     in->discard_stamp = stamp;
     in->discard_cause = stamp ? cause : CAUSE_CLOSED;
+    char errors[ERROR_BYTES]; /* the caller may have explained why it refuses */
+    char *callers_errors = error_divert(errors);
     smi_status status = inbound_discard(in, false);
+    error_divert(callers_errors);
     if (status == SMI_AGAIN || status == SMI_ERR_NO_MEMORY)
         task_begin(&in->stream.end);
 }

@@ -125,6 +125,13 @@ void mail_collect(struct hub *hub)
              (mail->unread = atomic_exchange(&hub->slot->mail, 0)));
     if (!mail->failure)
         mail->failure = collect_from_net(world);
+    /* Any receiver may be the one that waits for it, so each has to try again or learn why not. */
+    bool stuck = mail->failure == SMI_ERR_NO_MEMORY;
+    if (stuck && !LOAD_RELAXED(&hub->mail_is_stuck))
+        LIST_EACH (node, &world->table.all)
+            hub_wake(&CONTAINER_OF(node, struct stream, in_table)->end);
+    if (stuck != LOAD_RELAXED(&hub->mail_is_stuck))
+        STORE_RELAXED(&hub->mail_is_stuck, stuck);
 }
 
 smi_status mail_failure(struct world *world)
@@ -178,7 +185,7 @@ bool mail_accept_collected(struct smi_rx *rx)
 smi_status mail_accept(struct smi_rx *rx, bool thorough)
 {
     struct world *world = rx->stream.world;
-    if (!thorough && !LOAD_RELAXED(&rx->arrivals) &&
+    if (!thorough && !LOAD_RELAXED(&rx->arrivals) && !LOAD_RELAXED(&world->hub.mail_is_stuck) &&
         !(rx->stream.far ? net_expect_arrival(world->hub.net)
                          : LOAD_RELAXED(&world->hub.slot->mail) != 0))
         return SMI_AGAIN;

@@ -33,6 +33,25 @@ static void large_buffers_pass_through_bounded_links(smi_comm *world)
                 in_place);
 }
 
+static void a_ranks_own_block_may_be_in_its_place(smi_comm *world)
+{
+    static const enum collective kinds[] = {GATHER, ALLGATHER, SCATTER};
+    for (int round = 0; round < 2 * (int)COUNT_OF(kinds); round++) {
+        struct trial trial = {world, kinds[round / 2],    ranks - 1, SMI_INT64,
+                              0,     round % 2 ? 3 : 9000};
+        size_t bytes = trial.n * sizeof(int64_t);
+        unsigned char *input = input_of(&trial, rank);
+        unsigned char *all = poisoned(ranks * bytes);
+        unsigned char *own = all + rank * bytes;
+        bool scatters = trial.kind == SCATTER;
+        memcpy(scatters ? all : own, input, input_count(&trial) * sizeof(int64_t));
+        OK(run_on_buffers(&trial, scatters ? all : own, scatters ? own : all));
+        verify_output(&trial, scatters ? own : all, output_count(&trial));
+        free(input);
+        free(all);
+    }
+}
+
 static void minimum_and_maximum_of_zeros_and_nans(smi_comm *world)
 {
     static const uint64_t minus_zero = UINT64_C(1) << 63;
@@ -162,6 +181,8 @@ const struct job_case buffer_cases[] = {
     CASE(every_type_and_operator_reduces, 3),
     CASE(large_buffers_pass_through_bounded_links, 2),
     CASE(large_buffers_pass_through_bounded_links, 5, HEAVY, "SMI_MIN_CAPACITY=on"),
+    CASE(a_ranks_own_block_may_be_in_its_place, 2),
+    CASE(a_ranks_own_block_may_be_in_its_place, 5),
     CASE(minimum_and_maximum_of_zeros_and_nans, 3),
     CASE(a_ranks_rounding_mode_changes_nothing, 2),
     CASE(large_records_are_combined_in_order, 5),

@@ -278,7 +278,53 @@ static void collective_ports_come_and_go_in_bounded_memory(smi_comm *world)
     CHECK(early && mallinfo2().uordblks < early + (2 << 20));
 }
 
+static void add_once_released(void *left, const void *right, size_t n, void *context)
+{
+    (void)context;
+    set_flag(0);
+    await_flag(1);
+    for (size_t i = 0; i < n; i++)
+        ((int64_t *)left)[i] += ((const int64_t *)right)[i];
+}
+
+/* The operator returns only after rank 0 has delivered without a flush, moved a posted buffer,
+ * waited on another port, and answered for longer than the timeout. */
+static void a_slow_operator_holds_up_nothing_else(smi_comm *world)
+{
+    smi_tx *tx;
+    smi_rx *rx;
+    smi_op op;
+    int64_t sum = 2;
+    void *buffer = payload(MIB, 3);
+    OK(smi_op_create("slow", SMI_INT64, add_once_released, NULL, &op));
+    OK(smi_open_reduce(world, 0, 0, SMI_INT64, op, 1, NULL, &tx, &rx));
+    if (rank == 0)
+        OK(smi_push(tx, &sum));
+    meet();
+    if (rank == 1) {
+        OK(smi_push(tx, &sum));
+        pop_words(open_recv(world, 0, 5, SMI_UINT64, SMI_UNBOUNDED), 1, 0, 100);
+        recv_payload(world, 0, 6, MIB, 3);
+        set_flag(2);
+        GIVES(smi_recv_timed(world, 0, 7, SMI_INT8, NULL, 0, NULL, 3000 * MS), SMI_ERR_TIMEOUT);
+        send_word(world, 0, 7, 4);
+    }
+    else {
+        await_flag(0);
+        push_words(open_send(world, 1, 5, SMI_UINT64, SMI_UNBOUNDED), 1, 0, 100);
+        OK(smi_post_send(open_send(world, 1, 6, SMI_UINT8, MIB), buffer, MIB));
+        await_flag(2);
+        EQUAL(recv_word(world, 1, 7), 4);
+        set_flag(1);
+        OK(smi_pop(rx, &sum));
+        EQUAL(sum, 4);
+    }
+    meet();
+    free(buffer);
+}
+
 const struct job_case channel_cases[] = {
+    CASE(a_slow_operator_holds_up_nothing_else, 2, 0, "SMI_PEER_TIMEOUT=2s"),
     EVERY_SIZE(channels_match_the_serial_result),
     CASE(channels_match_the_serial_result, 4, 0, TIGHT " SMI_SPIN=0"),
     CASE(many_run_at_once_on_different_ports, 5),

@@ -71,24 +71,75 @@ static void a_mismatch_names_both_declarations(smi_comm *world)
          SMI_ERR_MISMATCH, rank ? "rank 0 has allreduce" : "rank 1 has barrier");
 }
 
-/* In the first bcast both ranks send, and in the third neither does. */
-static void a_differing_root_never_shifts_later_results(smi_comm *world)
+/* Both ranks only send, so that neither can notice at once. */
+static void two_roots_fail_the_next_call_that_reads_and_shift_nothing(smi_comm *world)
 {
     uint64_t word = 1;
     OK(smi_bcast(world, rank, SMI_UINT64, &word, 1));
     word = rank ? 0 : 2;
-    OK(smi_bcast(world, 0, SMI_UINT64, &word, 1));
-    EQUAL(word, 2);
-    smi_status status = smi_reduce(world, 1, SMI_UINT64, SMI_OP_SUM, &word, &word, 1);
-    OK(status);
-    if (rank == 0) /* it sends nothing, while rank 1 waits for it */
-        status = smi_gather(world, 0, SMI_UINT64, &word, (uint64_t[2]){0}, 1);
-    else
-        status = smi_bcast(world, 1, SMI_UINT64, &word, 1);
-    SAYS(status, rank ? SMI_OK : SMI_ERR_MISMATCH, rank ? NULL : "with root 1");
+    SAYS(smi_bcast(world, 0, SMI_UINT64, &word, 1), rank ? SMI_ERR_MISMATCH : SMI_OK,
+         rank ? "rank 0 had bcast of 1 x SMI_UINT64 with root 0" : NULL);
+    SAYS(smi_reduce(world, 0, SMI_UINT64, SMI_OP_SUM, &word, &word, 1),
+         rank ? SMI_OK : SMI_ERR_MISMATCH, rank ? NULL : "with root 1");
     word = rank ? 0 : 5;
     OK(smi_bcast(world, 0, SMI_UINT64, &word, 1));
     EQUAL(word, 5);
+}
+
+static void two_roots_fail_a_free_or_finalize_if_no_call_reads(smi_comm *world)
+{
+    smi_comm *copy;
+    smi_tx *tx;
+    OK(smi_comm_dup(world, &copy));
+    OK(smi_bcast(copy, rank, SMI_UINT64, &(uint64_t){0}, 1));
+    OK(smi_open_bcast(world, rank, 4, SMI_UINT64, 1, NULL, &tx, NULL));
+    push_words(tx, 0, 0, 1);
+    OK(smi_close_send(tx));
+    OK(smi_barrier(world));
+    SAYS(smi_comm_free(copy), SMI_ERR_MISMATCH, "the ranks disagreed");
+    SAYS(leave(world), SMI_ERR_MISMATCH, "the ranks disagreed");
+}
+
+/* Each waits for the other, so neither sends anything. */
+static void ranks_that_only_receive_learn_of_their_disagreement(smi_comm *world)
+{
+    GIVES(smi_bcast(world, !rank, SMI_UINT64, &(uint64_t){0}, 1), SMI_ERR_MISMATCH);
+    OK(smi_barrier(world));
+}
+
+static void counts_may_differ_across_a_change_of_algorithm(smi_comm *world)
+{
+    static const enum collective kinds[] = {ALLREDUCE, ALLGATHER, ALLTOALL};
+    for (int round = 0; round < 2 * ranks * (int)COUNT_OF(kinds); round++) {
+        bool is_odd = rank == round / 2 % ranks;
+        struct trial trial =
+            plain_trial(world, kinds[round / 2 / ranks], is_odd == round % 2 ? 1000 : 10);
+        GIVES(try_on_buffers(&trial), SMI_ERR_MISMATCH);
+        meet();
+    }
+    OK(smi_barrier(world));
+}
+
+/* Each rank leaves as soon as its call fails. */
+static void a_rank_that_leaves_after_a_mismatch_is_not_taken_for_lost(smi_comm *world)
+{
+    for (int round = 0; round < 20; round++) {
+        smi_tx *tx;
+        smi_rx *rx;
+        smi_status status = SMI_OK;
+        OK(smi_join(job_name(), rank, ranks, 0, &world));
+        OK(smi_barrier(world));
+        OK(smi_open_reduce(world, 0, 0, SMI_UINT64, SMI_OP_SUM, SMI_UNBOUNDED, NULL, &tx, &rx));
+        if (rank == 0) {
+            OK(smi_close_send(tx));
+            status = smi_pop(rx, &(uint64_t){0});
+        }
+        while (rank && !(status = smi_push(tx, &(uint64_t){0})))
+            nap(MS / 10);
+        GIVES(status, SMI_ERR_MISMATCH);
+        leave_early(world);
+        meet();
+    }
 }
 
 /* Rank 2 takes rank 1 for the root, and rank 1 sends it nothing until the next bcast. */
@@ -114,7 +165,6 @@ static void unbounded_contributions_must_be_equally_long(smi_comm *world)
     for (uint64_t i = 0, word; !(status = smi_pop(rx, &word)); i++)
         CHECK(word == i && i < 10);
     GIVES(status, SMI_ERR_MISMATCH);
-    meet(); /* a rank that left now could be heard of before the mismatch */
 }
 
 /* ---- A rank drops out. The collective is too long for any link to hold. ---- */
@@ -267,21 +317,6 @@ static void a_death_inside_a_whole_collective_is_reported(smi_comm *world)
     meet_survivors();
 }
 
-static void an_interrupt_fails_a_whole_collective_for_all(smi_comm *world)
-{
-    for (size_t n = 1; n < 10000; n *= 5000) {
-        struct trial trial = plain_trial(world, ALLREDUCE, n);
-        if (rank == 0) {
-            smi_interrupt();
-            SAYS(try_on_buffers(&trial), SMI_ERR_INTERRUPTED, "allreduce: interrupted");
-        }
-        meet();
-        if (rank)
-            GIVES(try_on_buffers(&trial), SMI_ERR_CLOSED);
-        check_on_buffers(&trial, false);
-    }
-}
-
 #define DEATH(function, kind, victim)                                                              \
     CASE(function, 6, KILLS, "TEST_KIND=" #kind " TEST_VICTIM=" #victim)
 #define DEATHS(function, kind)                                                                     \
@@ -291,7 +326,11 @@ const struct job_case failure_cases[] = {
     CASE(a_disagreement_is_a_mismatch_and_the_next_is_unaffected, 2),
     CASE(a_disagreement_is_a_mismatch_and_the_next_is_unaffected, 4),
     CASE(a_mismatch_names_both_declarations, 2),
-    CASE(a_differing_root_never_shifts_later_results, 2),
+    CASE(two_roots_fail_the_next_call_that_reads_and_shift_nothing, 2),
+    CASE(two_roots_fail_a_free_or_finalize_if_no_call_reads, 2),
+    CASE(ranks_that_only_receive_learn_of_their_disagreement, 2),
+    CASE(counts_may_differ_across_a_change_of_algorithm, 4),
+    CASE(a_rank_that_leaves_after_a_mismatch_is_not_taken_for_lost, 4, JOINS_ITSELF),
     CASE(a_later_collective_is_kept_for_its_turn, 3),
     CASE(unbounded_contributions_must_be_equally_long, 5),
     CASE(an_early_close_fails_the_others, 2),
@@ -310,6 +349,5 @@ const struct job_case failure_cases[] = {
     DEATH(a_death_inside_a_whole_collective_is_reported, 5, 1),
     DEATH(a_death_inside_a_whole_collective_is_reported, 6, 3),
     DEATH(a_death_inside_a_whole_collective_is_reported, 7, 2),
-    CASE(an_interrupt_fails_a_whole_collective_for_all, 3, OWN_PROCESSES),
     {0},
 };

@@ -2,11 +2,12 @@
 #include "job.h"
 
 extern const struct job_case buffer_cases[], channel_cases[], failure_cases[], communicator_cases[],
-    classic_cases[];
+    classic_cases[], suspended_cases[];
 
 int main(int argc, char **argv)
 {
     static const struct job_case *const tables[] = {
-        buffer_cases, channel_cases, failure_cases, communicator_cases, classic_cases, NULL};
+        buffer_cases,  channel_cases,   failure_cases, communicator_cases,
+        classic_cases, suspended_cases, NULL};
     return run_cases(tables, argc, argv);
 }

@@ -1,6 +1,15 @@
 /* A peer whose packets are spoilt. TEST_SHUFFLE is the path of the carrier that spoils them. */
 #include "check.h"
 
+#include <signal.h>
+#include <unistd.h>
+
+static void interrupt(int signal)
+{
+    (void)signal;
+    smi_interrupt();
+}
+
 static void spoilt_packets_give_errors_and_no_crash(smi_comm *world)
 {
     smi_options options = options_of(0, 100 * MS);
@@ -24,12 +33,15 @@ static void spoilt_packets_give_errors_and_no_crash(smi_comm *world)
                 status = smi_pop_n(rx, words, n, NULL);
         noticed += status == SMI_ERR_PEER_LOST && strstr(smi_last_error(), "was given up");
         meet();
-        smi_interrupt();                                  /* the farewell may be spoilt too */
-        if (smi_finalize(world) != SMI_ERR_INTERRUPTED) { /* then the next wait takes it */
-            OK(smi_init(&world));
-            GIVES(smi_recv(world, 0, 0, SMI_INT8, NULL, 0, NULL), SMI_ERR_INTERRUPTED);
-            OK(smi_finalize(world));
-        }
+        /* The farewell may be spoilt too, so a timer ends the wait for it. */
+        signal(SIGALRM, interrupt);
+        ualarm(50000, 50000);
+        smi_finalize(world);
+        ualarm(0, 0);
+        smi_interrupt(); /* so that exactly one wait is still to be interrupted */
+        OK(smi_init(&world));
+        GIVES(smi_recv(world, 0, 0, SMI_INT8, NULL, 0, NULL), SMI_ERR_INTERRUPTED);
+        OK(smi_finalize(world));
         meet();
     }
     *shared_word(0) += (uint64_t)noticed;

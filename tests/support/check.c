@@ -17,6 +17,13 @@ void fail_at(const char *file, int line, const char *format, ...)
     _exit(1);
 }
 
+void await_stderr_at(const char *file, int line, const char *words)
+{
+    for (int naps = 0; !strstr(job_stderr(), words); nap(10 * MS))
+        if (++naps == 6000)
+            fail_at(file, line, "nothing on stderr said so");
+}
+
 uint64_t word_at(uint64_t seed, uint64_t index)
 {
     uint64_t word = (seed * 0x632be59bd9b4e019 + index + 1) * 0x9e3779b97f4a7c15;

@@ -38,6 +38,9 @@ static inline void check_at(const char *file, int line, bool holds, const char *
 #define SAYS(call, status, words) expect_at(__FILE__, __LINE__, (call), (status), (words))
 #define OK(call) GIVES(call, SMI_OK)
 
+void await_stderr_at(const char *file, int line, const char *words); /* for a minute at most */
+#define AWAIT_STDERR(words) await_stderr_at(__FILE__, __LINE__, (words))
+
 /* A payload is an endless string of bytes for each seed. These take it from `offset` on. */
 void fill(void *buffer, size_t bytes, uint64_t seed, uint64_t offset);
 void verify_at(const char *file, int line, const void *buffer, size_t bytes, uint64_t seed,

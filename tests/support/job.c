@@ -2,6 +2,7 @@
 
 #include "check.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -28,12 +29,21 @@ static struct {
 
 static const struct job_case *current;
 static char name[64];
+static int kept_stderr = -1;
 static _Thread_local bool has_left;
 static _Thread_local int meetings;
 
 const char *job_name(void)
 {
     return name;
+}
+
+const char *job_stderr(void)
+{
+    static _Thread_local char text[16 << 10];
+    ssize_t length = pread(kept_stderr, text, sizeof text - 1, 0);
+    text[length > 0 ? length : 0] = '\0';
+    return text;
 }
 
 pid_t pid_of(int other)
@@ -100,7 +110,7 @@ _Atomic uint64_t *shared_word(int index)
     return &shared->words[index];
 }
 
-void leave_early(smi_comm *world)
+smi_status leave(smi_comm *world)
 {
     const char *link = getenv("TEST_LINK");
     size_t count;
@@ -112,7 +122,12 @@ void leave_early(smi_comm *world)
             FAIL("a link was %s, not %s", records[i].transport, link);
     free(records);
     has_left = true;
-    OK(smi_finalize(world));
+    return smi_finalize(world);
+}
+
+void leave_early(smi_comm *world)
+{
+    OK(leave(world));
 }
 
 static void *be_rank(void *number)
@@ -146,6 +161,8 @@ _Noreturn static void be_process(int number)
     static pthread_t threads[MAX_TEST_RANKS];
     for (size_t i = 0; i < COUNT_OF(caught_by_cmocka); i++)
         signal(caught_by_cmocka[i], SIG_DFL);
+    if (kept_stderr >= 0)
+        dup2(kept_stderr, STDERR_FILENO);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_PTRACER, (unsigned long)getppid());
     const char *seconds = getenv("TEST_SECONDS");
@@ -224,6 +241,10 @@ enum job_result job_run(const struct job_case *one)
     snprintf(name, sizeof name, "test-%d-%d", getpid(), jobs++);
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     CHECK(shared != MAP_FAILED);
+    if (current->flags & READS_STDERR) {
+        kept_stderr = memfd_create("stderr", MFD_CLOEXEC);
+        CHECK(fcntl(kept_stderr, F_SETFL, O_APPEND) == 0);
+    }
     fflush(NULL);
     int count = ranks_are_threads() ? 1 : ranks;
     for (int i = 0; i < count; i++) {
@@ -234,5 +255,10 @@ enum job_result job_run(const struct job_case *one)
     }
     int failed = await_processes(pids, count);
     munmap(shared, sizeof *shared);
+    if (kept_stderr >= 0) {
+        fputs(failed ? job_stderr() : "", stderr);
+        close(kept_stderr);
+        kept_stderr = -1;
+    }
     return failed ? JOB_FAILED : JOB_PASSED;
 }

@@ -30,6 +30,7 @@ enum {
     SHARED_MEMORY = 256, /* skipped over a network */
     NEEDS_WAKING = 512,  /* skipped over a transport that has to be polled */
     NEEDS_DIRECT = 32,   /* skipped where the kernel refuses direct copies */
+    READS_STDERR = 1024, /* the ranks' stderr is kept for them to read, and shown after a failure */
     NO_SANITIZER = 64    /* it sets limits that a sanitizer's own needs exceed */
 };
 
@@ -63,8 +64,11 @@ pid_t pid_of(int other);
 bool ranks_are_threads(void);
 bool over(const char *transport);
 bool over_net(void);
-void leave_early(smi_comm *world);        /* finalizes, in the harness's place */
+smi_status leave(smi_comm *world);        /* finalizes, in the harness's place */
+void leave_early(smi_comm *world);        /* the same, which has to succeed */
 __attribute__((noreturn)) void die(void); /* by SIGKILL */
+
+const char *job_stderr(void); /* what all ranks have written so far, with READS_STDERR */
 
 /* These go past the library, so a rank in them moves nothing. */
 void meet(void);

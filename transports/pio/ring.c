@@ -333,15 +333,16 @@ static void close_ring(struct smi_link *link)
 static const struct smi_link_ops ring_ops = {lend,    store, publish, borrow,
                                              release, reply, arm,     close_ring};
 
-/* Takes over the region. */
-static smi_status make_side(const struct ring_maker *maker, int peer, struct smi_region region,
-                            bool writer, struct smi_link **link)
+/* A side is allocated before its region is attached, since detaching that cannot be undone. */
+static smi_status allocate_side(const struct ring_maker *maker, struct ring **ring)
 {
-    struct ring *ring = aligned_alloc(_Alignof(struct ring), sizeof *ring);
-    if (!ring) {
-        maker->host->detach_region(maker->host, peer, &region);
-        return maker->host->fail(SMI_ERR_NO_MEMORY, "out of memory");
-    }
+    *ring = aligned_alloc(_Alignof(struct ring), sizeof **ring);
+    return *ring ? SMI_OK : maker->host->fail(SMI_ERR_NO_MEMORY, "out of memory");
+}
+
+static struct smi_link *make_side(struct ring *ring, const struct ring_maker *maker, int peer,
+                                  struct smi_region region, bool writer)
+{
     *ring = (struct ring){
         .link = {&ring_ops, region.body_bytes, maker->label, region.head,
                  region.mirrored ? region.body : NULL},
@@ -361,8 +362,7 @@ static smi_status make_side(const struct ring_maker *maker, int peer, struct smi
         .region = region};
     if (ring->polling)
         STORE(own_armed(ring), RING_POLLING, relaxed);
-    *link = &ring->link;
-    return SMI_OK;
+    return &ring->link;
 }
 
 smi_status ring_create(const struct ring_maker *maker, int reader, size_t bytes,
@@ -371,10 +371,14 @@ smi_status ring_create(const struct ring_maker *maker, int reader, size_t bytes,
     size_t marks = bytes / SMI_LINK_BYTES_PER_MARK;
     marks = marks < SMI_LINK_MIN_MARKS ? SMI_LINK_MIN_MARKS : marks;
     struct smi_region region;
-    smi_status status = maker->host->create_region(
-        maker->host, reader, sizeof(struct ring_head) + marks * sizeof(uint64_t), bytes, &region);
-    if (status)
+    struct ring *ring;
+    smi_status status = allocate_side(maker, &ring);
+    if (!ring || (status = maker->host->create_region(
+                      maker->host, reader, sizeof(struct ring_head) + marks * sizeof(uint64_t),
+                      bytes, &region))) {
+        free(ring);
         return status;
+    }
     struct ring_head *head = (struct ring_head *)(void *)region.head;
     STORE(&head->produced, RING_FIRST_BYTE, relaxed);
     STORE(&head->consumed, RING_FIRST_BYTE, relaxed);
@@ -382,19 +386,26 @@ smi_status ring_create(const struct ring_maker *maker, int reader, size_t bytes,
     STORE(&head->marks_put, RING_FIRST_MARK, relaxed);
     STORE(&head->marks_passed, RING_FIRST_MARK, relaxed);
     *handle = region.handle;
-    return make_side(maker, reader, region, true, link);
+    *link = make_side(ring, maker, reader, region, true);
+    return SMI_OK;
 }
 
 smi_status ring_attach(const struct ring_maker *maker, int writer, uint64_t handle,
                        struct smi_link **link)
 {
     struct smi_region region;
-    smi_status status = maker->host->attach_region(maker->host, handle, &region);
-    if (status)
+    struct ring *ring;
+    smi_status status = allocate_side(maker, &ring);
+    if (!ring || (status = maker->host->attach_region(maker->host, handle, &region))) {
+        free(ring);
         return status;
+    }
     if (region.head_bytes >= sizeof(struct ring_head) + SMI_LINK_MIN_MARKS * sizeof(uint64_t) &&
-        region.body_bytes >= 1024)
-        return make_side(maker, writer, region, false, link);
+        region.body_bytes >= 1024) {
+        *link = make_side(ring, maker, writer, region, false);
+        return SMI_OK;
+    }
+    free(ring);
     maker->host->detach_region(maker->host, writer, &region);
     return maker->host->fail(SMI_ERR_CORRUPT, "its region is no ring");
 }

@@ -156,8 +156,8 @@ static COLD smi_status conclude(struct smi_rx *rx, struct message *message, smi_
         end_enter(&stream->end);
         if (put_back(rx, message))
             status = stream_locate(stream, fail(SMI_ERR_CLOSED,
-                                                "interrupted, with no memory to keep what had come "
-                                                "of a message, which is therefore declined"));
+                                                "a message was declined, since the call had to end "
+                                                "and there is no memory to keep what had come"));
         end_leave(&stream->end);
     }
     if (rx->matched && message->kept)

@@ -22,6 +22,13 @@ COLD void send_withdraw_message(struct smi_tx *tx)
     outbound_end(tx, CAUSE_WITHDRAWN);
 }
 
+/* Gets the promise of room for the rest of the channel. */
+static smi_status make_room(struct smi_tx *tx)
+{
+    smi_status status = outbound_renew(tx, MAX_FRAME_BYTES + tx->due, SPARE_MARKS);
+    return stream_fail(&tx->stream, status);
+}
+
 /* Starts the message again if its buffer has changed. */
 static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
 {
@@ -29,7 +36,7 @@ static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
     struct transfer *transfer = &message->transfer;
     size_t size = stream_item_size(stream);
     smi_status status = SMI_OK;
-    if (message->resumed_at > COMPARED_AT_ONCE_BYTES) {
+    if (message->resumed_at > COMPARED_AT_ONCE_BYTES && !message->at_once) {
         transfer->bytes -= size;
         status = write_items(tx, transfer);
         transfer->bytes += size;
@@ -44,6 +51,7 @@ static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
         send_declare(tx, LOAD_RELAXED(&stream->type), LOAD_RELAXED(&stream->count), stream->stamp);
         transfer->moved = message->resumed_at = 0;
         message->begun = false;
+        return message->at_once ? make_room(tx) : SMI_OK;
     }
     return SMI_OK;
 }
@@ -60,20 +68,13 @@ static void suspend(struct smi_tx *tx, const struct message *message)
     }
 }
 
-/* Gets the promise of room for the whole channel. */
-static smi_status make_room(struct smi_tx *tx)
-{
-    smi_status status = outbound_renew(tx, MAX_FRAME_BYTES + tx->length, SPARE_MARKS);
-    return stream_fail(&tx->stream, status);
-}
-
 ALWAYS_INLINE smi_status message_step(struct stream *stream, void *job)
 {
     struct smi_tx *tx = (struct smi_tx *)stream;
     struct message *message = job;
-    smi_status status = message->at_once               ? make_room(tx)
-                        : UNLIKELY(message->unchecked) ? check_resumed(tx, message)
-                                                       : SMI_OK;
+    smi_status status = message->at_once ? make_room(tx) : SMI_OK;
+    if (UNLIKELY(message->unchecked) && !status)
+        status = check_resumed(tx, message);
     if (UNLIKELY(status || (!message->begun && (status = send_begin(tx)))))
         return status;
     message->begun = true;
@@ -133,7 +134,7 @@ __attribute__((noinline)) static smi_status send_any(struct smi_tx *tx, smi_type
 {
     struct stream *stream = &tx->stream;
     end_enter(&stream->end);
-    bool resumes = UNLIKELY(tx->framed) && timeout_ns != NO_WAIT && stamp == stream->stamp &&
+    bool resumes = UNLIKELY(tx->framed) && stamp == stream->stamp &&
                    type == LOAD_RELAXED(&stream->type) && n == LOAD_RELAXED(&stream->count);
     if (!resumes)
         send_declare(tx, type, n, stamp);

@@ -1,0 +1,155 @@
+/* A collective on whole buffers that ends early is resumed by its repeat, or else fails as one. */
+#include "reference.h"
+
+#include <sys/resource.h>
+
+static struct trial sum_of(smi_comm *world, size_t n, uint64_t seed)
+{
+    return (struct trial){world, ALLREDUCE, 0, SMI_INT64, SMI_OP_SUM, n, seed};
+}
+
+/* The last rank comes only when all the others have been interrupted or got through. */
+static void an_interrupted_collective_is_resumed(smi_comm *world)
+{
+    uint64_t state = test_seed();
+    for (int round = 0; round < 4 * (BARRIER + 1); round++) {
+        size_t n = round / 4 == BARRIER ? 0 : round % 2 ? 3 : 9000;
+        struct trial trial = random_trial(world, round / 4, ranks - 1, n, &state);
+        size_t in_bytes = input_count(&trial) * size_of(trial.type);
+        unsigned char *in = input_of(&trial, rank);
+        unsigned char *out = poisoned(ranks * n * size_of(trial.type));
+        void *from = round / 2 % 2 ? in : memcpy(out, in, in_bytes);
+        smi_status status = SMI_ERR_INTERRUPTED;
+        if (rank < ranks - 1) {
+            smi_interrupt();
+            status = run_on_buffers(&trial, from, out);
+            *shared_word(0) += status == SMI_ERR_INTERRUPTED;
+        }
+        meet();
+        while (status == SMI_ERR_INTERRUPTED)
+            status = run_on_buffers(&trial, from, out);
+        OK(status);
+        verify_output(&trial, out, output_count(&trial));
+        free(in);
+        free(out);
+    }
+    CHECK(*shared_word(0) >= 2 * (BARRIER + 1));
+}
+
+static void a_timed_one_may_be_resumed_at_any_time(smi_comm *world)
+{
+    int64_t sum = rank + 1;
+    smi_comm *copy = NULL;
+    if (rank == 0) {
+        SAYS(smi_allreduce_timed(world, SMI_INT64, SMI_OP_SUM, &sum, &sum, 1, MS), SMI_ERR_TIMEOUT,
+             "allreduce: timed out");
+        EQUAL(sum, 1);
+        set_flag(0);
+        nap(1500 * MS);
+    }
+    await_flag(0);
+    OK(smi_allreduce(world, SMI_INT64, SMI_OP_SUM, &sum, &sum, 1));
+    EQUAL(sum, 6);
+    if (rank == 0) {
+        GIVES(smi_comm_dup_timed(world, &copy, 0), SMI_ERR_TIMEOUT);
+        CHECK(!copy);
+    }
+    meet();
+    OK(smi_comm_dup(world, &copy));
+    OK(smi_barrier(copy));
+}
+
+static void another_collective_fails_it_for_the_others(smi_comm *world)
+{
+    for (size_t n = 1; n < 1000000; n *= 900) {
+        struct trial trial = sum_of(world, n, n);
+        int64_t *items = payload(n * sizeof *items, 0);
+        if (rank == 0) {
+            smi_interrupt();
+            SAYS(run_on_buffers(&trial, items, items), SMI_ERR_INTERRUPTED, "interrupted");
+        }
+        meet();
+        if (rank)
+            GIVES(run_on_buffers(&trial, items, items), SMI_ERR_CLOSED);
+        trial.n++;
+        check_on_buffers(&trial, false);
+        free(items);
+    }
+}
+
+/* The root runs ahead until its link is full, so nothing on the link can tell of the failure. */
+static void one_that_is_not_repeated_fails_for_the_others(smi_comm *world)
+{
+    uint64_t word = 0;
+    uint64_t count = 0;
+    smi_status status;
+    if (rank == 0)
+        smi_interrupt();
+    else
+        await_flag(0);
+    for (; word = rank ? 0 : count, !(status = smi_bcast(world, 0, SMI_UINT64, &word, 1)); count++)
+        EQUAL(word, count);
+    GIVES(status, rank ? SMI_ERR_CLOSED : SMI_ERR_INTERRUPTED);
+    set_flag(0);
+    meet();
+    /* A repeat would now be paired with the other rank's next call. */
+    SAYS(smi_bcast(world, 0, SMI_UINT64, &word, 1), SMI_ERR_CLOSED, "broken");
+}
+
+static void a_repeat_with_other_data_breaks_the_communicator(smi_comm *world)
+{
+    for (size_t n = 1; n < 10000; n *= 9000) {
+        smi_comm *copy;
+        OK(smi_comm_dup(world, &copy));
+        int64_t *items = payload(n * sizeof *items, 0);
+        if (rank == 0) {
+            GIVES(smi_allreduce_timed(copy, SMI_INT64, SMI_OP_SUM, items, items, n, 0),
+                  SMI_ERR_TIMEOUT);
+            items[n / 2] ^= 1;
+            SAYS(smi_allreduce(copy, SMI_INT64, SMI_OP_SUM, items, items, n), SMI_ERR_CLOSED,
+                 "other buffers or data");
+        }
+        meet();
+        if (rank)
+            GIVES(smi_allreduce(copy, SMI_INT64, SMI_OP_SUM, items, items, n), SMI_ERR_CLOSED);
+        GIVES(smi_barrier(copy), SMI_ERR_CLOSED);
+        OK(smi_barrier(world));
+        free(items);
+    }
+}
+
+static void limit_address_space(rlim_t bytes)
+{
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){bytes, RLIM_INFINITY}) == 0);
+}
+
+static void one_that_lacked_memory_is_resumed(smi_comm *world)
+{
+    int shortages = 0;
+    if (rank == 0)
+        limit_address_space((proc_number("status", "VmSize:") + 64) * KIB);
+    for (int64_t step = 1; step <= 4; step++) {
+        int64_t sum = step;
+        smi_status status;
+        while ((status = smi_allreduce(world, SMI_INT64, SMI_OP_SUM, &sum, &sum, 1)) ==
+               SMI_ERR_NO_MEMORY) {
+            shortages++;
+            limit_address_space(RLIM_INFINITY);
+        }
+        OK(status);
+        EQUAL(sum, step * ranks);
+    }
+    EQUAL(shortages, rank == 0);
+}
+
+const struct job_case suspended_cases[] = {
+    CASE(an_interrupted_collective_is_resumed, 2, OWN_PROCESSES),
+    CASE(an_interrupted_collective_is_resumed, 4, OWN_PROCESSES),
+    CASE(an_interrupted_collective_is_resumed, 7, OWN_PROCESSES),
+    CASE(a_timed_one_may_be_resumed_at_any_time, 3),
+    CASE(another_collective_fails_it_for_the_others, 3, OWN_PROCESSES),
+    CASE(one_that_is_not_repeated_fails_for_the_others, 2, OWN_PROCESSES),
+    CASE(a_repeat_with_other_data_breaks_the_communicator, 3),
+    CASE(one_that_lacked_memory_is_resumed, 3, OWN_PROCESSES | NO_SANITIZER | SHARED_MEMORY),
+    {0},
+};
