@@ -34,17 +34,18 @@ smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
     if (!line)
         return ucx->host->fail(SMI_ERR_NO_MEMORY, "out of memory");
     *line = (struct smi_line){.ucx = ucx, .peer = peer};
-    log_keep(ucx->complaint);
+    worker_enter(ucx);
     ucs_status_t status = ucp_ep_create(ucx->worker, &params, &line->endpoint);
-    log_keep(NULL);
+    int spare = eventfd(0, EFD_CLOEXEC); /* UCX's status does not tell a shortage of them */
+    bool starved = spare < 0 || close(spare) != 0 || status == UCS_ERR_NO_MEMORY;
+    if (status == UCS_OK)
+        describe_route(line->endpoint, route, route_size);
+    worker_leave(ucx);
     if (status != UCS_OK) {
-        int spare = eventfd(0, EFD_CLOEXEC); /* UCX's status does not tell a shortage of them */
-        bool starved = status == UCS_ERR_NO_MEMORY || spare < 0 || close(spare) != 0;
         free(line);
         return ucx->host->fail(starved ? SMI_ERR_NO_MEMORY : SMI_ERR_UNSUPPORTED,
                                "UCX, over %s: %s", ucx->devices, cause_of(ucx, status));
     }
-    describe_route(line->endpoint, route, route_size);
     *result = line;
     return SMI_OK;
 }
@@ -63,7 +64,7 @@ static ucp_request_param_t then_call(ucp_send_nbx_callback_t callback, void *use
 /* Gives true unless the errand goes on. */
 static bool conclude(struct smi_line *line, struct errand *errand, ucs_status_ptr_t request)
 {
-    log_keep(NULL);
+    worker_leave(line->ucx);
     if (UCS_PTR_IS_PTR(request))
         return false;
     if (request)
@@ -89,7 +90,7 @@ bool ucx_send(struct smi_line *line, const void *header, const void *payload, si
     static const ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
     unsigned char whole[SHORT_BYTES];
     size_t total = header_bytes + bytes;
-    log_keep(line->ucx->complaint);
+    worker_enter(line->ucx);
     if (kind != SMI_MESSAGE_BULK && total <= sizeof whole) {
         join(whole, header, header_bytes, payload, bytes);
         if (!ucp_tag_send_nbx(line->endpoint, whole, total, header_bytes, &at_once))
@@ -126,14 +127,14 @@ void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns)
 {
     struct ucx *ucx = line->ucx;
     ucp_request_param_t params = then_call(on_closed, line, gently ? 0 : UCP_EP_CLOSE_FLAG_FORCE);
+    worker_enter(ucx);
     if (silent_ns)
         sockets_shut_stuck(ucx->descriptor, silent_ns / 2);
     line->next_closed = ucx->closed_lines;
     ucx->closed_lines = line;
     ucx->closing++;
-    log_keep(ucx->complaint);
     ucs_status_ptr_t request = ucp_ep_close_nbx(line->endpoint, &params);
-    log_keep(NULL);
+    worker_leave(ucx);
     if (!UCS_PTR_IS_PTR(request))
         on_closed(NULL, UCS_OK, line);
 }

@@ -1,11 +1,9 @@
-#include "ucx/log.h"
+#include "ucx/worker.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucs/debug/log_def.h>
-
-static _Thread_local char *keeper;
 
 static ucs_log_func_rc_t handle(const char *file, unsigned line, const char *function,
                                 ucs_log_level_t level, const ucs_log_component_config_t *component,
@@ -17,6 +15,7 @@ static ucs_log_func_rc_t handle(const char *file, unsigned line, const char *fun
                                 const char *format, va_list arguments)
 {
     char text[COMPLAINT_BYTES];
+    char *keeper = calling ? calling->complaint : NULL;
     (void)file, (void)line, (void)function, (void)component;
     if (level > UCS_LOG_LEVEL_WARN && level < UCS_LOG_LEVEL_LAST)
         return UCS_LOG_FUNC_RC_CONTINUE;
@@ -42,11 +41,4 @@ void log_take_over(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, push_handler);
-}
-
-void log_keep(char *complaint)
-{
-    if (complaint)
-        *complaint = '\0';
-    keeper = complaint;
 }

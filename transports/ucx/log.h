@@ -2,13 +2,10 @@
 #ifndef SMI_UCX_LOG_H
 #define SMI_UCX_LOG_H
 
-#include <stdbool.h>
-
 #define COMPLAINT_BYTES 256
 
-void log_take_over(void); /* for the whole process, once */
-
-/* Until it is called with NULL, this thread's complaints are kept there instead of printed. */
-void log_keep(char *complaint);
+/* For the whole process. The first complaint of a call into UCX is then kept in its worker, instead
+ * of printed. */
+void log_take_over(void);
 
 #endif

@@ -55,7 +55,9 @@ smi_status ucx_listen(void *state, const struct smi_carrier_events *events, cons
     *address = ucx->address;
     *bytes = ucx->address_bytes;
     *descriptor = ucx->descriptor;
+    worker_enter(ucx);
     ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &params);
+    worker_leave(ucx);
     return status == UCS_OK ? SMI_OK
                             : ucx->host->fail(SMI_ERR_SYSTEM, "UCX: %s", ucs_status_string(status));
 }
@@ -82,7 +84,7 @@ bool ucx_progress(void *state)
                                   .cb.recv = on_tagged,
                                   .user_data = ucx};
     bool busy = false;
-    log_keep(ucx->complaint);
+    worker_enter(ucx);
     for (bool first = true; ucx->inbox_used;
          first = false) { /* it is used at once by one that is waiting */
         ucx->inbox_used = false;
@@ -95,6 +97,6 @@ bool ucx_progress(void *state)
         }
     }
     busy = busy || ucp_worker_progress(ucx->worker) || ucx->inbox_used;
-    log_keep(NULL);
+    worker_leave(ucx);
     return busy;
 }

@@ -7,7 +7,11 @@
 
 static bool arm(void *state)
 {
-    return ucp_worker_arm(((struct ucx *)state)->worker) == UCS_OK;
+    struct ucx *ucx = state;
+    worker_enter(ucx);
+    bool armed = ucp_worker_arm(ucx->worker) == UCS_OK;
+    worker_leave(ucx);
+    return armed;
 }
 
 static smi_status start(const struct smi_host *host, void **state, char *note, size_t note_size)
@@ -27,12 +31,14 @@ static smi_status start(const struct smi_host *host, void **state, char *note, s
 static void stop(void *state)
 {
     struct ucx *ucx = state;
+    worker_enter(ucx);
     for (int polls = 0; ucx->closing && polls < CLOSING_POLLS; polls++)
-        if (!ucx_progress(ucx))
+        if (!ucp_worker_progress(ucx->worker))
             nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
     if (ucx->inbox_request && !ucx->inbox_used)
         ucp_request_cancel(ucx->worker, ucx->inbox_request);
     worker_close(ucx);
+    worker_leave(ucx);
     errands_free(ucx);
     lines_free(ucx);
     free(ucx);

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+_Thread_local struct ucx *calling;
+
 /* UCX 1.13 names its devices only in the text that it prints for people. To be freed. */
 static char *printed(ucp_context_h context, ucp_ep_h endpoint)
 {
@@ -96,31 +98,30 @@ static ucs_status_t open_worker(struct ucx *ucx)
 smi_status worker_open(struct ucx *ucx, char *note, size_t note_size)
 {
     log_take_over();
-    log_keep(ucx->complaint);
+    worker_enter(ucx);
     ucs_status_t status = open_context(ucx);
     if (status == UCS_OK)
         list_devices(ucx);
     if (status == UCS_OK)
         status = *ucx->devices ? open_worker(ucx) : UCS_ERR_NO_DEVICE;
-    log_keep(NULL);
     if (status == UCS_OK) {
         snprintf(note, note_size, "UCX %s over %s", ucp_get_version_string(), ucx->devices);
-        return SMI_OK;
     }
-    snprintf(note, note_size, "UCX %s has no network: %s", ucp_get_version_string(),
-             cause_of(ucx, status));
-    worker_close(ucx);
-    return SMI_ERR_UNSUPPORTED;
+    else {
+        snprintf(note, note_size, "UCX %s has no network: %s", ucp_get_version_string(),
+                 cause_of(ucx, status));
+        worker_close(ucx);
+    }
+    worker_leave(ucx);
+    return status == UCS_OK ? SMI_OK : SMI_ERR_UNSUPPORTED;
 }
 
 void worker_close(struct ucx *ucx)
 {
-    log_keep(ucx->complaint);
     if (ucx->address)
         ucp_worker_release_address(ucx->worker, ucx->address);
     if (ucx->worker)
         ucp_worker_destroy(ucx->worker);
     if (ucx->context)
         ucp_cleanup(ucx->context);
-    log_keep(NULL);
 }

@@ -4,6 +4,7 @@
 
 #include "ucx/log.h"
 
+#include <pthread.h>
 #include <smi/transport.h>
 #include <ucp/api/ucp.h>
 
@@ -19,6 +20,7 @@ struct ucx {
     int descriptor;
     char devices[96]; /* such as "tcp/eth0, tcp/lo" */
     char complaint[COMPLAINT_BYTES];
+    int cancel_state; /* of the thread that is calling */
 
     struct errand *errands, *spare_errands; /* all of them, and those not in use */
     struct smi_line *closed_lines;
@@ -29,9 +31,26 @@ struct ucx {
     unsigned char inbox[SMI_CARRIER_HEADER_BYTES + MOST_BYTES];
 };
 
+extern _Thread_local struct ucx *calling; /* the worker that this thread has entered, or NULL */
+
+/* Every call into UCX is made between these two. UCX's system calls are cancellation points, and a
+ * thread that ended in one would leave locks held. */
+static inline void worker_enter(struct ucx *ucx)
+{
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &ucx->cancel_state);
+    *ucx->complaint = '\0';
+    calling = ucx;
+}
+
+static inline void worker_leave(struct ucx *ucx)
+{
+    calling = NULL;
+    pthread_setcancelstate(ucx->cancel_state, NULL);
+}
+
 /* Gives SMI_ERR_UNSUPPORTED, and says why in the note, if UCX has no network to use. */
 smi_status worker_open(struct ucx *ucx, char *note, size_t note_size);
-void worker_close(struct ucx *ucx);
+void worker_close(struct ucx *ucx); /* once it has been entered */
 
 /* Such as "ucx/tcp/eth0". */
 void describe_route(ucp_ep_h endpoint, char *route, size_t size);
