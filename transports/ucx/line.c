@@ -9,6 +9,7 @@ struct smi_line {
     struct ucx *ucx;
     ucp_ep_h endpoint;
     int peer;
+    void *close_request;          /* while UCX is closing the endpoint */
     struct smi_line *next_closed; /* UCX may report its failure until the worker goes */
 };
 
@@ -118,7 +119,7 @@ static void on_closed(void *request, ucs_status_t status, void *user_data)
     struct smi_line *line = user_data;
     (void)status;
     line->ucx->closing--;
-    line->endpoint = NULL;
+    line->endpoint = line->close_request = NULL;
     if (request)
         ucp_request_free(request);
 }
@@ -134,9 +135,18 @@ void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns)
     ucx->closed_lines = line;
     ucx->closing++;
     ucs_status_ptr_t request = ucp_ep_close_nbx(line->endpoint, &params);
-    worker_leave(ucx);
-    if (!UCS_PTR_IS_PTR(request))
+    if (UCS_PTR_IS_PTR(request))
+        line->close_request = request;
+    else
         on_closed(NULL, UCS_OK, line);
+    worker_leave(ucx);
+}
+
+void lines_abandon(struct ucx *ucx)
+{
+    for (struct smi_line *line = ucx->closed_lines; line; line = line->next_closed)
+        if (line->close_request)
+            ucp_request_free(line->close_request);
 }
 
 void lines_free(struct ucx *ucx)

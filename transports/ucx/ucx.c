@@ -37,6 +37,7 @@ static void stop(void *state)
             nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
     if (ucx->inbox_request && !ucx->inbox_used)
         ucp_request_cancel(ucx->worker, ucx->inbox_request);
+    lines_abandon(ucx);
     worker_close(ucx);
     worker_leave(ucx);
     errands_free(ucx);

@@ -22,6 +22,8 @@ smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
 bool ucx_send(struct smi_line *line, const void *header, const void *payload, size_t bytes,
               void *cookie, struct smi_sending how);
 void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns);
+/* Stops waiting for endpoints to close. UCX aborts if a worker goes while that is waited for. */
+void lines_abandon(struct ucx *ucx);
 void lines_free(struct ucx *ucx);
 
 #endif
