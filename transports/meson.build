@@ -31,7 +31,18 @@ transports = static_library(
   gnu_symbol_visibility: 'hidden',
 )
 
-ucx_sources = files('ucx/errand.c', 'ucx/line.c', 'ucx/log.c', 'ucx/receive.c', 'ucx/sockets.c', 'ucx/ucx.c', 'ucx/worker.c')
+ucx_sources = files(
+  'ucx/connect.c',
+  'ucx/errand.c',
+  'ucx/files.c',
+  'ucx/hooks.c',
+  'ucx/line.c',
+  'ucx/log.c',
+  'ucx/receive.c',
+  'ucx/sockets.c',
+  'ucx/ucx.c',
+  'ucx/worker.c',
+)
 gpu_sources = files('gpu/copy.c', 'gpu/driver.c', 'gpu/gates.c', 'gpu/launch.c', 'gpu/memory.c', 'gpu/peers.c')
 copy_kernel_source = files('gpu/copy_kernel.cu')
 uct_loader_sources = files('uct_plugin/loader.c')

@@ -1,9 +1,6 @@
-#include "ucx/sockets.h"
 #include "ucx/ucx.h"
 
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 struct smi_line {
     struct ucx *ucx;
@@ -36,16 +33,20 @@ smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
         return ucx->host->fail(SMI_ERR_NO_MEMORY, "out of memory");
     *line = (struct smi_line){.ucx = ucx, .peer = peer};
     worker_enter(ucx);
-    ucs_status_t status = ucp_ep_create(ucx->worker, &params, &line->endpoint);
-    int spare = eventfd(0, EFD_CLOEXEC); /* UCX's status does not tell a shortage of them */
-    bool starved = spare < 0 || close(spare) != 0 || status == UCS_ERR_NO_MEMORY;
+    bool starved = !sockets_suffice(&ucx->sockets);
+    ucs_status_t status =
+        starved ? UCS_ERR_NO_MEMORY : ucp_ep_create(ucx->worker, &params, &line->endpoint);
     if (status == UCS_OK)
         describe_route(line->endpoint, route, route_size);
+    else if (status != UCS_ERR_NO_MEMORY) /* UCX's status does not tell a shortage */
+        starved = !sockets_suffice(&ucx->sockets);
     worker_leave(ucx);
     if (status != UCS_OK) {
         free(line);
-        return ucx->host->fail(starved ? SMI_ERR_NO_MEMORY : SMI_ERR_UNSUPPORTED,
-                               "UCX, over %s: %s", ucx->devices, cause_of(ucx, status));
+        return ucx->host->fail(
+            starved || status == UCS_ERR_NO_MEMORY ? SMI_ERR_NO_MEMORY : SMI_ERR_UNSUPPORTED,
+            "UCX, over %s: %s", ucx->devices,
+            starved ? "out of descriptors (see ulimit -n)" : cause_of(ucx, status));
     }
     *result = line;
     return SMI_OK;
@@ -130,7 +131,7 @@ void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns)
     ucp_request_param_t params = then_call(on_closed, line, gently ? 0 : UCP_EP_CLOSE_FLAG_FORCE);
     worker_enter(ucx);
     if (silent_ns)
-        sockets_shut_stuck(ucx->descriptor, silent_ns / 2);
+        sockets_shut_stuck(&ucx->sockets, silent_ns / 2);
     line->next_closed = ucx->closed_lines;
     ucx->closed_lines = line;
     ucx->closing++;

@@ -1,6 +1,5 @@
 #include "ucx/worker.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucs/debug/log_def.h>
@@ -32,13 +31,7 @@ static ucs_log_func_rc_t handle(const char *file, unsigned line, const char *fun
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-static void push_handler(void)
-{
-    ucs_log_push_handler(handle);
-}
-
 void log_take_over(void)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, push_handler);
+    ucs_log_push_handler(handle);
 }

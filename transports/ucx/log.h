@@ -4,8 +4,8 @@
 
 #define COMPLAINT_BYTES 256
 
-/* For the whole process. The first complaint of a call into UCX is then kept in its worker, instead
- * of printed. */
+/* Once, for the whole process. The first complaint of a call into UCX is then kept in its worker,
+ * instead of printed. */
 void log_take_over(void);
 
 #endif

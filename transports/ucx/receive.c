@@ -1,3 +1,4 @@
+#include "ucx/connect.h"
 #include "ucx/ucx.h"
 
 static void on_landed(void *request, ucs_status_t status, size_t bytes, void *user_data)
@@ -85,6 +86,9 @@ bool ucx_progress(void *state)
                                   .user_data = ucx};
     bool busy = false;
     worker_enter(ucx);
+    sockets_restock(&ucx->sockets);
+    if (ucx->attempts)
+        attempts_pursue(ucx);
     for (bool first = true; ucx->inbox_used;
          first = false) { /* it is used at once by one that is waiting */
         ucx->inbox_used = false;

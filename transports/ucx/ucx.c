@@ -9,7 +9,7 @@ static bool arm(void *state)
 {
     struct ucx *ucx = state;
     worker_enter(ucx);
-    bool armed = ucp_worker_arm(ucx->worker) == UCS_OK;
+    bool armed = !ucx->attempts && ucp_worker_arm(ucx->worker) == UCS_OK;
     worker_leave(ucx);
     return armed;
 }
@@ -45,6 +45,12 @@ static void stop(void *state)
     free(ucx);
 }
 
+/* A child that kept the connections open would hide this process's death. */
+static void disown(void *state)
+{
+    sockets_close(&((struct ucx *)state)->sockets);
+}
+
 static const struct smi_carrier_ops carrier = {.most_bytes = MOST_BYTES,
                                                .bulk = true,
                                                .listen = ucx_listen,
@@ -52,7 +58,8 @@ static const struct smi_carrier_ops carrier = {.most_bytes = MOST_BYTES,
                                                .send = ucx_send,
                                                .progress = ucx_progress,
                                                .arm = arm,
-                                               .hang_up = ucx_hang_up};
+                                               .hang_up = ucx_hang_up,
+                                               .disown = disown};
 
 const struct smi_transport smi_transport_module = {
     .abi = SMI_TRANSPORT_ABI, .name = "ucx", .start = start, .stop = stop, .carrier = &carrier};

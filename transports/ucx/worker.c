@@ -1,4 +1,5 @@
-#include "ucx/worker.h"
+#include "ucx/connect.h"
+#include "ucx/files.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,6 +75,8 @@ static ucs_status_t open_context(struct ucx *ucx)
     }
     /* The core has a heartbeat. UCX's would start the handshake that ucx.h speaks of. */
     prefer(config, "UCX_KEEPALIVE_INTERVAL", "inf");
+    /* TCP's would end a connection that is idle through an outage of half a minute. */
+    prefer(config, "UCX_TCP_KEEPIDLE", "inf");
     status = ucp_init(&params, config, &ucx->context);
     ucp_config_release(config);
     return status;
@@ -95,16 +98,29 @@ static ucs_status_t open_worker(struct ucx *ucx)
     return ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
 }
 
-smi_status worker_open(struct ucx *ucx, char *note, size_t note_size)
+static void prepare_process(void)
 {
     log_take_over();
+    hooks_install(file_hooks);
+    hooks_install(socket_hooks);
+    hooks_install(connect_hooks);
+}
+
+smi_status worker_open(struct ucx *ucx, char *note, size_t note_size)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, prepare_process);
+    sockets_init(&ucx->sockets);
     worker_enter(ucx);
+    unsigned plugs = stdio_plug();
     ucs_status_t status = open_context(ucx);
     if (status == UCS_OK)
         list_devices(ucx);
     if (status == UCS_OK)
         status = *ucx->devices ? open_worker(ucx) : UCS_ERR_NO_DEVICE;
+    stdio_unplug(plugs, -1);
     if (status == UCS_OK) {
+        sockets_restock(&ucx->sockets);
         snprintf(note, note_size, "UCX %s over %s", ucp_get_version_string(), ucx->devices);
     }
     else {
@@ -124,4 +140,5 @@ void worker_close(struct ucx *ucx)
         ucp_worker_destroy(ucx->worker);
     if (ucx->context)
         ucp_cleanup(ucx->context);
+    sockets_close(&ucx->sockets);
 }

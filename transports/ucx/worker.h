@@ -3,6 +3,7 @@
 #define SMI_UCX_WORKER_H
 
 #include "ucx/log.h"
+#include "ucx/sockets.h"
 
 #include <pthread.h>
 #include <smi/transport.h>
@@ -21,6 +22,9 @@ struct ucx {
     char devices[96]; /* such as "tcp/eth0, tcp/lo" */
     char complaint[COMPLAINT_BYTES];
     int cancel_state; /* of the thread that is calling */
+
+    struct sockets sockets;
+    struct attempt *attempts; /* to connect */
 
     struct errand *errands, *spare_errands; /* all of them, and those not in use */
     struct smi_line *closed_lines;
