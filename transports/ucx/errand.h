@@ -5,18 +5,16 @@
 #include "ucx/worker.h"
 
 struct errand {
-    struct errand *next, *next_spare;
+    struct errand *next, **link; /* in the worker's list */
     struct ucx *ucx;
     void *cookie;
-    unsigned char *whole; /* an early message, header first; or NULL */
-    unsigned char header[SMI_CARRIER_HEADER_BYTES];
+    unsigned char bytes[]; /* a message's header, and the payload too if it is early */
 };
 
-/* NULL without memory. `whole` gets that many bytes, unless it is 0. */
-struct errand *errand_take(struct ucx *ucx, void *cookie, size_t whole_bytes);
-void errand_return(struct errand *errand);
-/* A UCX callback that reports to the core and returns the errand. The request may be NULL. */
+/* With that many `bytes`. NULL only if the host's reserve is used up too. */
+struct errand *errand_create(struct ucx *ucx, void *cookie, size_t bytes);
+void errand_free(struct errand *errand);
+/* A UCX callback that reports to the core and frees the errand. The request may be NULL. */
 void errand_finish(void *request, ucs_status_t status, void *errand);
-void errands_free(struct ucx *ucx);
 
 #endif

@@ -72,7 +72,7 @@ static bool conclude(struct smi_line *line, struct errand *errand, ucs_status_pt
     if (request)
         on_failure(line, NULL, UCS_PTR_STATUS(request));
     if (errand)
-        errand_return(errand);
+        errand_free(errand);
     return true;
 }
 
@@ -98,20 +98,21 @@ bool ucx_send(struct smi_line *line, const void *header, const void *payload, si
         if (!ucp_tag_send_nbx(line->endpoint, whole, total, header_bytes, &at_once))
             return conclude(line, NULL, NULL);
     }
-    struct errand *errand = errand_take(line->ucx, cookie, kind == SMI_MESSAGE_EARLY ? total : 0);
+    struct errand *errand =
+        errand_create(line->ucx, cookie, kind == SMI_MESSAGE_EARLY ? total : header_bytes);
     ucp_request_param_t params = then_call(errand_finish, errand, 0);
     if (!errand)
         return conclude(line, NULL, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     if (kind == SMI_MESSAGE_EARLY) {
-        join(errand->whole, header, header_bytes, payload, bytes);
+        join(errand->bytes, header, header_bytes, payload, bytes);
         return conclude(
             line, errand,
-            ucp_tag_send_nbx(line->endpoint, errand->whole, total, header_bytes, &params));
+            ucp_tag_send_nbx(line->endpoint, errand->bytes, total, header_bytes, &params));
     }
     params.flags = kind == SMI_MESSAGE_BULK ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER;
-    memcpy(errand->header, header, header_bytes);
+    memcpy(errand->bytes, header, header_bytes);
     return conclude(line, errand,
-                    ucp_am_send_nbx(line->endpoint, MESSAGE_ID, errand->header, header_bytes,
+                    ucp_am_send_nbx(line->endpoint, MESSAGE_ID, errand->bytes, header_bytes,
                                     payload, bytes, &params));
 }
 

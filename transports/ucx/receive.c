@@ -9,7 +9,7 @@ static void on_landed(void *request, ucs_status_t status, size_t bytes, void *us
 
 static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t bytes, void *cookie)
 {
-    struct errand *errand = errand_take(ucx, cookie, 0);
+    struct errand *errand = errand_create(ucx, cookie, 0);
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
                                   .cb.recv_am = on_landed,

@@ -40,7 +40,8 @@ static void stop(void *state)
     lines_abandon(ucx);
     worker_close(ucx);
     worker_leave(ucx);
-    errands_free(ucx);
+    while (ucx->errands)
+        errand_free(ucx->errands);
     lines_free(ucx);
     free(ucx);
 }

@@ -26,7 +26,7 @@ struct ucx {
     struct sockets sockets;
     struct attempt *attempts; /* to connect */
 
-    struct errand *errands, *spare_errands; /* all of them, and those not in use */
+    struct errand *errands;
     struct smi_line *closed_lines;
     unsigned closing; /* how many of those UCX is still busy with */
 
