@@ -105,9 +105,9 @@ bool ucx_send(struct smi_line *line, const void *header, const void *payload, si
         return conclude(line, NULL, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
     if (kind == SMI_MESSAGE_EARLY) {
         join(errand->bytes, header, header_bytes, payload, bytes);
-        return conclude(
-            line, errand,
-            ucp_tag_send_nbx(line->endpoint, errand->bytes, total, header_bytes, &params));
+        return conclude(line, errand,
+                        ucp_tag_send_nbx(line->endpoint, errand->bytes, total,
+                                         EARLY_TAG | header_bytes, &params));
     }
     params.flags = kind == SMI_MESSAGE_BULK ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER;
     memcpy(errand->bytes, header, header_bytes);

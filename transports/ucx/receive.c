@@ -63,15 +63,77 @@ smi_status ucx_listen(void *state, const struct smi_carrier_events *events, cons
                             : ucx->host->fail(SMI_ERR_SYSTEM, "UCX: %s", ucs_status_string(status));
 }
 
-static void on_tagged(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
-                      void *state)
+static void deliver_tagged(struct ucx *ucx, const unsigned char *whole,
+                           const ucp_tag_recv_info_t *info)
+{
+    size_t header_bytes = info->sender_tag & ~(ucp_tag_t)EARLY_TAG;
+    if (header_bytes <= info->length)
+        ucx->events->received(ucx->events->context, whole, header_bytes, whole + header_bytes,
+                              info->length - header_bytes);
+}
+
+static void on_short(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                     void *state)
 {
     struct ucx *ucx = state;
-    if (status == UCS_OK && info->sender_tag <= info->length)
-        ucx->events->received(ucx->events->context, ucx->inbox, info->sender_tag,
-                              ucx->inbox + info->sender_tag, info->length - info->sender_tag);
+    if (status == UCS_OK)
+        deliver_tagged(ucx, ucx->inbox, info);
     ucx->inbox_used = true;
     ucp_request_free(request);
+}
+
+static void on_early(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                     void *user_data)
+{
+    struct errand *errand = user_data;
+    if (status == UCS_OK)
+        deliver_tagged(errand->ucx, errand->bytes, info);
+    errand_finish(request, status, errand);
+}
+
+static ucp_request_param_t then_call(ucp_tag_recv_nbx_callback_t callback, void *user_data)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                 UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .cb.recv = callback,
+                                 .user_data = user_data};
+}
+
+/* Gives whether messages were waiting for it. Each of those uses it at once. */
+static bool offer_inbox(struct ucx *ucx)
+{
+    ucp_request_param_t params = then_call(on_short, ucx);
+    for (bool waiting = false;; waiting = true) {
+        ucx->inbox_used = false;
+        ucx->inbox_request =
+            ucp_tag_recv_nbx(ucx->worker, ucx->inbox, sizeof ucx->inbox, 0, EARLY_TAG, &params);
+        bool failed = !UCS_PTR_IS_PTR(ucx->inbox_request);
+        ucx->inbox_used |= failed;
+        if (failed || !ucx->inbox_used)
+            return waiting;
+    }
+}
+
+/* Gives whether there were any. Without memory, they stay with UCX until the next call. */
+static bool receive_early(struct ucx *ucx)
+{
+    ucp_tag_recv_info_t info;
+    bool any = false;
+    while (ucp_tag_probe_nb(ucx->worker, EARLY_TAG, EARLY_TAG, false, &info)) {
+        size_t bytes = info.length < MOST_BYTES ? info.length : MOST_BYTES;
+        struct errand *errand = errand_create(ucx, NULL, bytes);
+        ucp_request_param_t params = then_call(on_early, errand);
+        any = true;
+        if (!errand)
+            break;
+        if (!UCS_PTR_IS_PTR(ucp_tag_recv_nbx(ucx->worker, errand->bytes, bytes, EARLY_TAG,
+                                             EARLY_TAG, &params))) {
+            errand_free(errand);
+            break;
+        }
+    }
+    return any;
 }
 
 /* The inbox is offered again only by the next call, when the answer to its message is on its way.
@@ -79,28 +141,12 @@ static void on_tagged(void *request, ucs_status_t status, const ucp_tag_recv_inf
 bool ucx_progress(void *state)
 {
     struct ucx *ucx = state;
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                  UCP_OP_ATTR_FIELD_USER_DATA |
-                                                  UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-                                  .cb.recv = on_tagged,
-                                  .user_data = ucx};
-    bool busy = false;
     worker_enter(ucx);
     sockets_restock(&ucx->sockets);
     if (ucx->attempts)
         attempts_pursue(ucx);
-    for (bool first = true; ucx->inbox_used;
-         first = false) { /* it is used at once by one that is waiting */
-        ucx->inbox_used = false;
-        ucx->inbox_request =
-            ucp_tag_recv_nbx(ucx->worker, ucx->inbox, sizeof ucx->inbox, 0, 0, &params);
-        busy = !first;
-        if (!UCS_PTR_IS_PTR(ucx->inbox_request)) {
-            ucx->inbox_used = true;
-            break;
-        }
-    }
-    busy = busy || ucp_worker_progress(ucx->worker) || ucx->inbox_used;
+    bool busy = (ucx->inbox_used && offer_inbox(ucx)) || ucp_worker_progress(ucx->worker);
+    busy |= receive_early(ucx) || ucx->inbox_used;
     worker_leave(ucx);
     return busy;
 }

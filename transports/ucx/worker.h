@@ -10,6 +10,7 @@
 #include <ucp/api/ucp.h>
 
 #define MOST_BYTES (60 << 10) /* TCP takes that much, with its headers, in one piece */
+#define SHORT_BYTES 256       /* with the header */
 
 struct ucx {
     const struct smi_host *host;
@@ -30,9 +31,9 @@ struct ucx {
     struct smi_line *closed_lines;
     unsigned closing; /* how many of those UCX is still busy with */
 
-    void *inbox_request; /* for a tagged message, unless the inbox has been used since */
+    void *inbox_request; /* for a short message, unless the inbox has been used since */
     bool inbox_used;
-    unsigned char inbox[SMI_CARRIER_HEADER_BYTES + MOST_BYTES];
+    unsigned char inbox[SHORT_BYTES];
 };
 
 extern _Thread_local struct ucx *calling; /* the worker that this thread has entered, or NULL */
