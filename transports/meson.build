@@ -32,6 +32,7 @@ transports = static_library(
 )
 
 ucx_sources = files(
+  'ucx/bulk.c',
   'ucx/connect.c',
   'ucx/errand.c',
   'ucx/files.c',
@@ -39,6 +40,7 @@ ucx_sources = files(
   'ucx/line.c',
   'ucx/log.c',
   'ucx/receive.c',
+  'ucx/send.c',
   'ucx/sockets.c',
   'ucx/ucx.c',
   'ucx/worker.c',

@@ -285,6 +285,14 @@ struct smi_carrier_ops {
      * latest when the carrier stops, and may be from inside `done`. */
     void *(*allocate)(void *state, size_t bytes);
     void (*free)(void *state, void *memory);
+    /* Goes on sending the bulk payloads of that cookie from copies of its own, and gives whether it
+     * could. Whatever is sent on their line from now on stays behind them. `done` is still called.
+     */
+    bool (*recall)(void *state, void *cookie);
+    /* Writes the rest of the payloads that were placed with that cookie, within the buffer `from`,
+     * at the same offsets in `to`; NULL drops them. Gives false, and changes nothing, if it cannot.
+     */
+    bool (*redirect)(void *state, void *cookie, const void *from, void *to);
 };
 
 /* ---- A transport ---- */

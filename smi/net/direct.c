@@ -1,9 +1,12 @@
 /* Direct copies over a carrier. The receiver pulls a part of an offer, and the sender's library
  * sends it in pieces that the carrier takes from one user's buffer to the other's.
  *
- * A piece that is under way cannot be called back. So a receiver pulls only with no deadline or
- * into a posted buffer, and either side waits for its pieces before it gives up, unless the other
- * is lost. */
+ * A piece that is under way cannot be called back, since the other side may count it as taken. So a
+ * receiver pulls only with no deadline or into a posted buffer. A side that must have its buffer
+ * back waits briefly, and then has the carrier go on with private memory in its place. If the
+ * carrier cannot, or there is no memory, it waits for its pieces unless the other side is lost. */
+#include "net/direct.h"
+
 #include "base/error.h"
 #include "base/settings.h"
 #include "net/parts.h"
@@ -12,12 +15,17 @@
 #define PIECE_BYTES ((size_t)2 << 20)
 /* Less than this is not worth the round trips. */
 #define MIN_PULL_BYTES ((size_t)128 << 10)
+/* How long a side waits before it pays for a copy. A receiver waits for every part, and cannot tell
+ * whether its caller has been interrupted. */
+#define SENDER_PATIENCE_NS (20 * MILLISECOND_NS)
+#define RECEIVER_PATIENCE_NS (100 * MILLISECOND_NS)
 
 struct smi_offer {
     struct tie tie;
     const unsigned char *buffer;
     size_t bytes, granted, taken;
     bool closed;
+    unsigned char room[]; /* in one that only holds a part for a fetch */
 };
 
 struct fetch {
@@ -26,7 +34,18 @@ struct fetch {
     size_t offset, bytes, placed;
     uint64_t pieces; /* a bit for each that has been placed */
     bool denied;
+    struct smi_offer *holder; /* or NULL; `to` is its room, which thus goes with the net at last */
 };
+
+/* Gives true once in every so long. `due_ns` starts as 0. */
+static bool is_due(uint64_t *due_ns, uint64_t interval_ns)
+{
+    uint64_t now_ns = clock_ns();
+    bool due = *due_ns && now_ns >= *due_ns;
+    if (due || !*due_ns)
+        *due_ns = now_ns + interval_ns;
+    return due;
+}
 
 /* ---- The sender ---- */
 
@@ -78,6 +97,25 @@ static bool grant(struct net *net, struct peer *peer, const struct packet *pull)
     return true;
 }
 
+/* Gives true if pieces are still under way, but from the carrier's own copies. */
+static bool get_buffer_back(struct tie *tie)
+{
+    struct net *net = tie->net;
+    uint64_t due_ns = 0;
+    for (unsigned polls = 0; tie->in_flight; polls++) {
+        bool gone = peer_gone(tie->peer);
+        if (net->carrier->recall && (gone || is_due(&due_ns, SENDER_PATIENCE_NS)) &&
+            net->carrier->recall(net->carrier_state, tie)) {
+            tie->peer->has_news = true; /* an earlier ping may overtake the pieces */
+            return !gone;
+        }
+        if (gone)
+            break;
+        net_pause(net, polls);
+    }
+    return false;
+}
+
 static bool settle(struct smi_offer *offer, bool withdraw, uint32_t ticket, size_t *taken)
 {
     struct tie *tie = &offer->tie;
@@ -87,9 +125,8 @@ static bool settle(struct smi_offer *offer, bool withdraw, uint32_t ticket, size
     net_poll(net);
     net_enter(net);
     offer->closed |= withdraw;
-    for (unsigned polls = 0; withdraw && tie->in_flight && !peer_gone(tie->peer); polls++)
-        net_pause(net, polls);
-    if (!tie->in_flight && !tie->failed)
+    bool recalled = withdraw && get_buffer_back(tie);
+    if ((recalled || !tie->in_flight) && !tie->failed)
         offer->taken = offer->granted;
     *taken = offer->taken;
     bool over = withdraw || (!tie->in_flight && (offer->closed || offer->taken == offer->bytes));
@@ -137,6 +174,7 @@ static struct fetch *pull(struct net *net, struct peer *peer, uint32_t id, size_
         fetch->bytes = bytes;
         fetch->placed = fetch->pieces = 0;
         fetch->denied = false;
+        fetch->holder = NULL;
     }
     peer_send(
         net, peer,
@@ -144,6 +182,70 @@ static struct fetch *pull(struct net *net, struct peer *peer, uint32_t id, size_
             .kind = PACKET_PULL, .id = id, .value = offset, .count = fetch ? (uint32_t)bytes : 0},
         NULL, 0, NULL);
     return fetch;
+}
+
+static bool redirect(struct fetch *fetch, void *to)
+{
+    const struct net *net = fetch->tie.net;
+    return !fetch->tie.in_flight ||
+           (net->carrier->redirect &&
+            net->carrier->redirect(net->carrier_state, &fetch->tie, fetch->to, to));
+}
+
+/* Lets the part go on into private memory, if it can. */
+static void hold(struct fetch *fetch)
+{
+    struct smi_offer *holder =
+        tie_create(fetch->tie.net, fetch->tie.peer, TIE_OFFER, 0, sizeof *holder + fetch->bytes);
+    if (!holder)
+        return;
+    holder->closed = true;
+    if (!redirect(fetch, holder->room)) {
+        tie_drop(&holder->tie);
+        return;
+    }
+    for (size_t at = 0; at < fetch->bytes; at += PIECE_BYTES)
+        if (fetch->pieces >> at / PIECE_BYTES & 1)
+            memcpy(holder->room + at, fetch->to + at, min_u64(fetch->bytes - at, PIECE_BYTES));
+    fetch->to = holder->room;
+    fetch->holder = holder;
+}
+
+static void await_or_hold(struct fetch *fetch)
+{
+    uint64_t due_ns = 0;
+    for (unsigned polls = 0; !fetch->holder && outcome_of(fetch) == SMI_AGAIN; polls++)
+        if (is_due(&due_ns, RECEIVER_PATIENCE_NS))
+            hold(fetch);
+        else
+            net_pause(fetch->tie.net, polls);
+}
+
+static void fetch_drop(struct fetch *fetch)
+{
+    redirect(fetch, NULL); /* a lost peer's pieces may still be under way */
+    if (fetch->holder)
+        tie_drop(&fetch->holder->tie);
+    tie_drop(&fetch->tie);
+}
+
+size_t net_held_bytes(struct net *net, int rank, const struct smi_descriptor *descriptor,
+                      size_t offset)
+{
+    net_enter(net);
+    const struct fetch *fetch =
+        tie_find(net, peer_find(net, rank), TIE_FETCH, (uint32_t)descriptor->words[0]);
+    size_t at = fetch ? offset - fetch->offset : 0;
+    size_t bytes = fetch && fetch->holder && at < fetch->bytes ? fetch->bytes - at : 0;
+    net_exit(net);
+    return bytes;
+}
+
+/* Whether the caller means that fetch. If not, the peer has used one id for two offers. */
+static bool continues(const struct fetch *fetch, size_t offset, const void *to, size_t bytes)
+{
+    size_t at = offset - fetch->offset;
+    return fetch->holder ? at < fetch->bytes && bytes <= fetch->bytes - at : fetch->to == to;
 }
 
 static smi_status fetch_part(void *state, int rank, const struct smi_descriptor *descriptor,
@@ -161,16 +263,17 @@ static smi_status fetch_part(void *state, int rank, const struct smi_descriptor 
     if (!fetch)
         fetch =
             pull(net, peer, id, offset, mode != SMI_FETCH_ALONE && worthwhile ? to : NULL, bytes);
-    else if (fetch->to != to) /* the peer has used the id for two offers */
+    else if (!continues(fetch, offset, to, bytes))
         fetch = NULL;
-    for (unsigned polls = 0; fetch && mode == SMI_FETCH_WAITING && outcome_of(fetch) == SMI_AGAIN;
-         polls++)
-        net_pause(net, polls);
+    if (fetch && mode == SMI_FETCH_WAITING)
+        await_or_hold(fetch);
     smi_status status = fetch ? outcome_of(fetch) : SMI_END;
     if (status == SMI_AGAIN && ticket)
         atomic_store(&fetch->tie.armed, ticket);
-    if (status != SMI_AGAIN && fetch)
-        tie_drop(&fetch->tie);
+    if (status == SMI_OK && fetch->holder && to)
+        memcpy(to, fetch->to + (offset - fetch->offset), bytes);
+    if (fetch && (status == SMI_END || (!status && offset + bytes == fetch->offset + fetch->bytes)))
+        fetch_drop(fetch);
     net_exit(net);
     return status;
 }

@@ -1,5 +1,7 @@
 #include "ucx/errand.h"
 
+#include <stdlib.h>
+
 struct errand *errand_create(struct ucx *ucx, void *cookie, size_t bytes)
 {
     struct errand *errand = ucx->host->reserve_malloc(sizeof *errand + bytes);
@@ -17,6 +19,7 @@ void errand_free(struct errand *errand)
     *errand->link = errand->next;
     if (errand->next)
         errand->next->link = errand->link;
+    free(errand->copy);
     errand->ucx->host->reserve_free(errand);
 }
 

@@ -8,6 +8,18 @@ struct errand {
     struct errand *next, **link; /* in the worker's list */
     struct ucx *ucx;
     void *cookie;
+    size_t payload_bytes;
+    bool movable;          /* the payload goes through the datatype of bulk.h */
+    unsigned char *target; /* of a bulk payload that is coming; NULL drops it */
+
+    /* For a message that is being sent. */
+    struct smi_line *line;
+    struct smi_sending how;
+    const unsigned char *source;
+    void *copy; /* the source, once the payload has been recalled; or NULL */
+    struct errand *next_pending;
+    bool started;
+
     unsigned char bytes[]; /* a message's header, and the payload too if it is early */
 };
 

@@ -1,20 +1,16 @@
-#include "ucx/ucx.h"
+#include "ucx/line.h"
 
 #include <stdlib.h>
 
-struct smi_line {
-    struct ucx *ucx;
-    ucp_ep_h endpoint;
-    int peer;
-    void *close_request;          /* while UCX is closing the endpoint */
-    struct smi_line *next_closed; /* UCX may report its failure until the worker goes */
-};
-
-static void on_failure(void *argument, ucp_ep_h endpoint, ucs_status_t status)
+void line_break(const struct smi_line *line, ucs_status_t status)
 {
-    const struct smi_line *line = argument;
-    (void)endpoint;
     line->ucx->events->broken(line->ucx->events->context, line->peer, cause_of(line->ucx, status));
+}
+
+static void on_failure(void *line, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint;
+    line_break(line, status);
 }
 
 smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
@@ -48,72 +44,9 @@ smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
             "UCX, over %s: %s", ucx->devices,
             starved ? "out of descriptors (see ulimit -n)" : cause_of(ucx, status));
     }
+    line->over_tcp = !strncmp(route, "ucx/tcp/", strlen("ucx/tcp/"));
     *result = line;
     return SMI_OK;
-}
-
-static ucp_request_param_t then_call(ucp_send_nbx_callback_t callback, void *user_data,
-                                     uint32_t flags)
-{
-    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                 UCP_OP_ATTR_FIELD_USER_DATA |
-                                                 UCP_OP_ATTR_FIELD_FLAGS,
-                                 .cb.send = callback,
-                                 .user_data = user_data,
-                                 .flags = flags};
-}
-
-/* Gives true unless the errand goes on. */
-static bool conclude(struct smi_line *line, struct errand *errand, ucs_status_ptr_t request)
-{
-    worker_leave(line->ucx);
-    if (UCS_PTR_IS_PTR(request))
-        return false;
-    if (request)
-        on_failure(line, NULL, UCS_PTR_STATUS(request));
-    if (errand)
-        errand_free(errand);
-    return true;
-}
-
-static void join(unsigned char *whole, const void *header, size_t header_bytes, const void *payload,
-                 size_t bytes)
-{
-    memcpy(whole, header, header_bytes);
-    if (bytes)
-        memcpy(whole + header_bytes, payload, bytes);
-}
-
-bool ucx_send(struct smi_line *line, const void *header, const void *payload, size_t bytes,
-              void *cookie, struct smi_sending how)
-{
-    size_t header_bytes = how.header_bytes;
-    enum smi_message_kind kind = how.kind;
-    static const ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
-    unsigned char whole[SHORT_BYTES];
-    size_t total = header_bytes + bytes;
-    worker_enter(line->ucx);
-    if (kind != SMI_MESSAGE_BULK && total <= sizeof whole) {
-        join(whole, header, header_bytes, payload, bytes);
-        if (!ucp_tag_send_nbx(line->endpoint, whole, total, header_bytes, &at_once))
-            return conclude(line, NULL, NULL);
-    }
-    struct errand *errand =
-        errand_create(line->ucx, cookie, kind == SMI_MESSAGE_EARLY ? total : header_bytes);
-    ucp_request_param_t params = then_call(errand_finish, errand, 0);
-    if (!errand)
-        return conclude(line, NULL, UCS_STATUS_PTR(UCS_ERR_NO_MEMORY));
-    if (kind == SMI_MESSAGE_EARLY) {
-        join(errand->bytes, header, header_bytes, payload, bytes);
-        return conclude(line, errand,
-                        ucp_tag_send_nbx(line->endpoint, errand->bytes, total,
-                                         EARLY_TAG | header_bytes, &params));
-    }
-    params.flags = kind == SMI_MESSAGE_BULK ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER;
-    memcpy(errand->bytes, header, header_bytes);
-    return conclude(line, errand,
-                    ucp_am_send_nbx(line->endpoint, MESSAGE_ID, errand->bytes, header_bytes,
-                                    payload, bytes, &params));
 }
 
 static void on_closed(void *request, ucs_status_t status, void *user_data)
@@ -129,8 +62,14 @@ static void on_closed(void *request, ucs_status_t status, void *user_data)
 void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns)
 {
     struct ucx *ucx = line->ucx;
-    ucp_request_param_t params = then_call(on_closed, line, gently ? 0 : UCP_EP_CLOSE_FLAG_FORCE);
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                  UCP_OP_ATTR_FIELD_USER_DATA |
+                                                  UCP_OP_ATTR_FIELD_FLAGS,
+                                  .cb.send = on_closed,
+                                  .user_data = line,
+                                  .flags = gently ? 0 : UCP_EP_CLOSE_FLAG_FORCE};
     worker_enter(ucx);
+    pending_end(line, gently);
     if (silent_ns)
         sockets_shut_stuck(&ucx->sockets, silent_ns / 2);
     line->next_closed = ucx->closed_lines;

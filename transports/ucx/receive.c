@@ -1,4 +1,5 @@
 #include "ucx/connect.h"
+#include "ucx/line.h"
 #include "ucx/ucx.h"
 
 static void on_landed(void *request, ucs_status_t status, size_t bytes, void *user_data)
@@ -7,7 +8,8 @@ static void on_landed(void *request, ucs_status_t status, size_t bytes, void *us
     errand_finish(request, status, user_data);
 }
 
-static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t bytes, void *cookie)
+static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t bytes, void *cookie,
+                         bool movable)
 {
     struct errand *errand = errand_create(ucx, cookie, 0);
     ucp_request_param_t params = {.op_attr_mask =
@@ -18,15 +20,22 @@ static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t byt
         ucx->events->done(ucx->events->context, cookie, "out of memory");
         return;
     }
-    ucs_status_ptr_t request = ucp_am_recv_data_nbx(ucx->worker, descriptor, to, bytes, &params);
+    errand->target = to;
+    errand->payload_bytes = bytes;
+    errand->movable = movable;
+    if (movable) {
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = ucx->movable_type;
+    }
+    ucs_status_ptr_t request = ucp_am_recv_data_nbx(ucx->worker, descriptor, movable ? errand : to,
+                                                    movable ? 1 : bytes, &params);
     if (!UCS_PTR_IS_PTR(request))
         errand_finish(NULL, UCS_PTR_STATUS(request), errand);
 }
 
-static ucs_status_t on_message(void *state, const void *header, size_t header_bytes, void *data,
-                               size_t bytes, const ucp_am_recv_param_t *params)
+static ucs_status_t receive(struct ucx *ucx, const void *header, size_t header_bytes, void *data,
+                            size_t bytes, const ucp_am_recv_param_t *params, bool movable)
 {
-    struct ucx *ucx = state;
     const struct smi_carrier_events *events = ucx->events;
     void *cookie;
     if (!(params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)) {
@@ -36,28 +45,47 @@ static ucs_status_t on_message(void *state, const void *header, size_t header_by
     void *to = events->place(events->context, header, header_bytes, bytes, &cookie);
     if (!to)
         return UCS_ERR_REJECTED;
-    receive_bulk(ucx, data, to, bytes, cookie);
+    receive_bulk(ucx, data, to, bytes, cookie, movable);
     return UCS_OK;
+}
+
+static ucs_status_t on_message(void *ucx, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *params)
+{
+    return receive(ucx, header, header_bytes, data, bytes, params, false);
+}
+
+static ucs_status_t on_movable(void *ucx, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *params)
+{
+    return receive(ucx, header, header_bytes, data, bytes, params, true);
+}
+
+static ucs_status_t set_handler(struct ucx *ucx, unsigned id, ucp_am_recv_callback_t handler)
+{
+    ucp_am_handler_param_t params = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = handler,
+        .arg = ucx};
+    return ucp_worker_set_am_recv_handler(ucx->worker, &params);
 }
 
 smi_status ucx_listen(void *state, const struct smi_carrier_events *events, const void **address,
                       size_t *bytes, int *descriptor)
 {
     struct ucx *ucx = state;
-    ucp_am_handler_param_t params = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = MESSAGE_ID,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = on_message,
-        .arg = ucx};
     ucx->events = events;
     ucx->inbox_used = true;
     *address = ucx->address;
     *bytes = ucx->address_bytes;
     *descriptor = ucx->descriptor;
     worker_enter(ucx);
-    ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &params);
+    ucs_status_t status = set_handler(ucx, MESSAGE_ID, on_message);
+    if (status == UCS_OK)
+        status = set_handler(ucx, MOVABLE_ID, on_movable);
     worker_leave(ucx);
     return status == UCS_OK ? SMI_OK
                             : ucx->host->fail(SMI_ERR_SYSTEM, "UCX: %s", ucs_status_string(status));
@@ -146,6 +174,8 @@ bool ucx_progress(void *state)
     if (ucx->attempts)
         attempts_pursue(ucx);
     bool busy = (ucx->inbox_used && offer_inbox(ucx)) || ucp_worker_progress(ucx->worker);
+    if (ucx->pending_lines)
+        pending_send(ucx);
     busy |= receive_early(ucx) || ucx->inbox_used;
     worker_leave(ucx);
     return busy;

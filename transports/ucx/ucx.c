@@ -1,4 +1,6 @@
 #include "ucx/ucx.h"
+#include "ucx/bulk.h"
+#include "ucx/line.h"
 
 #include <stdlib.h>
 #include <time.h>
@@ -9,7 +11,7 @@ static bool arm(void *state)
 {
     struct ucx *ucx = state;
     worker_enter(ucx);
-    bool armed = !ucx->attempts && ucp_worker_arm(ucx->worker) == UCS_OK;
+    bool armed = !ucx->attempts && !pending_is_due(ucx) && ucp_worker_arm(ucx->worker) == UCS_OK;
     worker_leave(ucx);
     return armed;
 }
@@ -60,7 +62,9 @@ static const struct smi_carrier_ops carrier = {.most_bytes = MOST_BYTES,
                                                .progress = ucx_progress,
                                                .arm = arm,
                                                .hang_up = ucx_hang_up,
-                                               .disown = disown};
+                                               .disown = disown,
+                                               .recall = ucx_recall,
+                                               .redirect = ucx_redirect};
 
 const struct smi_transport smi_transport_module = {
     .abi = SMI_TRANSPORT_ABI, .name = "ucx", .start = start, .stop = stop, .carrier = &carrier};

@@ -14,19 +14,11 @@
 #include "ucx/errand.h"
 
 #define MESSAGE_ID 0
+#define MOVABLE_ID 1    /* for a bulk message that both sides pass through the datatype of bulk.h */
 #define EARLY_TAG 0x100 /* added to the tag of a message that may take several steps */
 
 smi_status ucx_listen(void *state, const struct smi_carrier_events *events, const void **address,
                       size_t *bytes, int *descriptor);
 bool ucx_progress(void *state);
-
-smi_status ucx_dial(void *state, int peer, const void *address, size_t bytes,
-                    struct smi_line **line, char *route, size_t route_size);
-bool ucx_send(struct smi_line *line, const void *header, const void *payload, size_t bytes,
-              void *cookie, struct smi_sending how);
-void ucx_hang_up(struct smi_line *line, bool gently, uint64_t silent_ns);
-/* Stops waiting for endpoints to close. UCX aborts if a worker goes while that is waited for. */
-void lines_abandon(struct ucx *ucx);
-void lines_free(struct ucx *ucx);
 
 #endif

@@ -1,3 +1,4 @@
+#include "ucx/bulk.h"
 #include "ucx/connect.h"
 #include "ucx/files.h"
 
@@ -95,7 +96,8 @@ static ucs_status_t open_worker(struct ucx *ucx)
         return status;
     ucx->address = attributes.address;
     ucx->address_bytes = attributes.address_length;
-    return ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
+    status = bulk_create_datatype(&ucx->movable_type);
+    return status != UCS_OK ? status : ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
 }
 
 static void prepare_process(void)
@@ -138,6 +140,8 @@ void worker_close(struct ucx *ucx)
         ucp_worker_release_address(ucx->worker, ucx->address);
     if (ucx->worker)
         ucp_worker_destroy(ucx->worker);
+    if (ucx->movable_type)
+        ucp_dt_destroy(ucx->movable_type);
     if (ucx->context)
         ucp_cleanup(ucx->context);
     sockets_close(&ucx->sockets);

@@ -17,6 +17,7 @@ struct ucx {
     const struct smi_carrier_events *events;
     ucp_context_h context;
     ucp_worker_h worker;
+    ucp_datatype_t movable_type; /* or 0 */
     ucp_address_t *address;
     size_t address_bytes;
     int descriptor;
@@ -28,8 +29,8 @@ struct ucx {
     struct attempt *attempts; /* to connect */
 
     struct errand *errands;
-    struct smi_line *closed_lines;
-    unsigned closing; /* how many of those UCX is still busy with */
+    struct smi_line *pending_lines, *closed_lines;
+    unsigned closing; /* how many of the closed ones UCX is still busy with */
 
     void *inbox_request; /* for a short message, unless the inbox has been used since */
     bool inbox_used;
