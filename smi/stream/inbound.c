@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "host/life.h"
+#include "net/direct.h"
 #include "progress/task.h"
 #include "stream/mail.h"
 
@@ -187,7 +188,12 @@ smi_status inbound_fetch_with(struct smi_rx *in, struct transfer *transfer, stru
     size_t bytes = transfer ? min_u64(transfer->bytes - transfer->moved, rest) : 0;
     if (bytes > most)
         bytes = whole_items(most + in->item_size - 1, in->item_size);
-    bool wanted = transfer && direct.usable && (bytes >= least || bytes == rest);
+    size_t held = stream->far ? net_held_bytes(direct.state, stream->end.peer,
+                                               &in->offer.descriptor, in->fetched)
+                              : 0;
+    if (held)
+        bytes = transfer ? min_u64(bytes, held) : held;
+    bool wanted = transfer && (held || (direct.usable && (bytes >= least || bytes == rest)));
     enum smi_fetch_mode mode = !wanted             ? SMI_FETCH_ALONE
                                : transfer->patient ? SMI_FETCH_WAITING
                                : transfer->posted  ? SMI_FETCH_POSTED
@@ -195,15 +201,18 @@ smi_status inbound_fetch_with(struct smi_rx *in, struct transfer *transfer, stru
     smi_status status =
         direct.ops->fetch(direct.state, stream->end.peer, &in->offer.descriptor, in->fetched,
                           wanted ? transfer->data + transfer->moved : NULL, bytes, mode,
-                          arm ? stream->end.ticket : 0);
-    in->fetching = status == SMI_AGAIN;
+                          arm || held ? stream->end.ticket : 0);
+    in->fetching = status == SMI_AGAIN && mode == SMI_FETCH_POSTED && !held;
     if (status == SMI_END || (!status && bytes == rest))
         in->phase = PHASE_ITEMS;
-    if (status || !wanted)
+    if (status == SMI_AGAIN && !transfer) /* a discard waits for what is held */
+        stream->end.moved = false;
+    if (status || !(wanted || held))
         return status == SMI_END ? SMI_OK : status;
     in->fetched += bytes;
     in->fetched_little = bytes < LONG_FETCH_BYTES;
-    transfer->moved += bytes;
+    if (transfer)
+        transfer->moved += bytes;
     inbound_took_items(in, bytes);
     COUNTER_ADD(&stream->direct_bytes, bytes);
     STORE_RELAXED(&stream->direct_label, direct.name);
