@@ -196,6 +196,7 @@ executable('costs', 'release/costs.c', dependencies: smistream, override_options
 executable('soak', 'release/soak.c', c_args: test_args, dependencies: [example_parts, threads])
 executable('actor', 'tools/actor.c', dependencies: smistream)
 executable('traveller', 'tools/traveller.c', dependencies: smistream)
+executable('ucx-faults', 'tools/ucx_faults.c', c_args: test_args, dependencies: [smistream, threads, dl])
 if mpi.found()
   executable('beside-mpi', 'tools/beside_mpi.c', dependencies: [smistream, mpi])
 endif
@@ -203,6 +204,7 @@ if jansson.found() and hwloc.found() and python.found()
   spans_hosts = ucx.found() and pmix.found() and mpi.found()
   names = ['docs', 'examples', 'guests', 'install', 'kills', 'launcher', 'monitor', 'nic', 'perf', 'ping', 'recipes', 'route', 'settings', 'top']
   names += spans_hosts ? ['hosts'] : []
+  names += ucx.found() ? ['ucx'] : []
   names += cc.get_id() == 'gcc' and get_option('optimization') in ['2', '3'] and get_option('b_sanitize') == 'none' ? ['costs'] : []
   names += has_kernels ? ['gpu'] : []
   names += spans_hosts and uct_plugin.length() > 0 ? ['plugin'] : []

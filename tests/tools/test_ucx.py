@@ -1,0 +1,100 @@
+"""Shortages, stalls and outages that UCX by itself does not survive. The ranks are in ucx_faults.c."""
+
+import time
+
+from cluster import Cluster, run
+from support import Case
+
+PATIENCE = 30
+SETTINGS = {"SMI_TRANSPORTS": "ucx", "UCX_TLS": "tcp", "SMI_PEER_TIMEOUT": "300s"}
+
+
+class Ranks(Case):
+    device = "lo"
+
+    def prefix(self, _rank):
+        return ""
+
+    def begin(self, part, size=2, **settings):
+        (self.folder / "board").unlink(missing_ok=True)
+        settings |= SETTINGS | {"UCX_NET_DEVICES": self.device}
+        return [
+            self.start(f"{self.prefix(rank)} ucx-faults {rank} {size} {part}", **settings)
+            for rank in range(size)
+        ]
+
+    def end(self, ranks):
+        for rank in ranks:
+            output = rank.communicate(timeout=PATIENCE)
+            self.assertEqual(rank.returncode, 0, output)
+
+    def play(self, *parts, **settings):
+        for part in parts:
+            with self.subTest(part):
+                self.end(self.begin(part, **settings))
+
+
+class Loopback(Ranks):
+    def test_no_descriptor_is_inherited_or_takes_the_place_of_stdio(self):
+        self.play("descriptors")
+
+    def test_tcp_does_not_end_an_idle_connection(self):
+        self.play("keepalive")
+
+    def test_ranks_connect_after_their_main_threads_have_exited(self):
+        self.play("main_exits")
+
+    def test_a_thread_is_not_cancelled_inside_ucx(self):
+        self.play("cancellation")
+
+    def test_messages_need_no_heap(self):
+        self.play("no_memory")
+
+    def test_a_stalled_newcomer_holds_nobody_up(self):
+        self.play("newcomer", size=4, UCX_RNDV_THRESH="1024")
+
+    def test_finalize_does_not_need_a_leaving_peer_to_answer(self):
+        self.play("unanswered_close")
+
+    def test_a_sender_gets_its_buffer_back_from_a_stopped_receiver(self):
+        self.play("stopped_receiver timeout", "stopped_receiver abort")
+
+    def test_a_receiver_gets_its_buffer_back_from_a_stopped_sender(self):
+        for how in "interrupt", "abort":
+            self.play(f"stopped_sender {how}", f"stopped_sender {how},midway")
+
+
+class Hosts(Ranks, Cluster):
+    device = "data0"
+
+    def prefix(self, rank):
+        return f"ip netns exec {self.name}-{rank + 1}"
+
+    def test_a_shortage_of_descriptors_only_delays(self):
+        for who in "sender", "receiver", "sender,receiver":
+            self.play(f"shortage {who}", f"shortage {who},contact")
+        self.play("shortage sender,receiver", size=3)
+
+    def test_a_forked_child_does_not_hide_a_death(self):
+        self.play("death child", "death child,contact")
+
+    def test_a_refused_connection_is_an_error_at_once(self):
+        self.play("death")
+
+    def test_first_contact_outlasts_a_failed_arp_lookup(self):
+        for host in 1, 2:
+            run(f"ip -n {self.name}-{host} ntable change name arp_cache dev data0 retrans 100")
+        for part in "outage", "outage both":
+            ranks = self.begin(part)
+            for rank in ranks:
+                self.assertEqual(rank.stdout.readline(), "ready\n")
+            self.switch("link set data2 nomaster")
+            try:
+                for host in 1, 2:
+                    run(f"ip -n {self.name}-{host} neighbour flush all")
+                (self.folder / "cut").touch()
+                time.sleep(1.5)
+            finally:
+                self.switch("link set data2 master data")
+            self.end(ranks)
+            (self.folder / "cut").unlink()
