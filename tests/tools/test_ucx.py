@@ -3,7 +3,7 @@
 import time
 
 from cluster import Cluster, run
-from support import Case
+from support import Case, eventually
 
 PATIENCE = 30
 SETTINGS = {"SMI_TRANSPORTS": "ucx", "UCX_TLS": "tcp", "SMI_PEER_TIMEOUT": "300s"}
@@ -24,7 +24,13 @@ class Ranks(Case):
         ]
 
     def end(self, ranks):
-        for rank in ranks:
+        """The others may hang once one has failed."""
+
+        def failed():
+            return [rank for rank in ranks if rank.poll()]
+
+        eventually(lambda: failed() or all(rank.poll() == 0 for rank in ranks), PATIENCE)
+        for rank in failed() or ranks:
             output = rank.communicate(timeout=PATIENCE)
             self.assertEqual(rank.returncode, 0, output)
 
@@ -81,20 +87,26 @@ class Hosts(Ranks, Cluster):
     def test_a_refused_connection_is_an_error_at_once(self):
         self.play("death")
 
+    def outage(self, part, namespace, cut, heal):
+        ranks = self.begin(part)
+        for rank in ranks:
+            self.assertEqual(rank.stdout.readline(), "ready\n")
+        run(f"ip -n {self.name}-{namespace} link set {cut}")
+        try:
+            for host in 1, 2:
+                run(f"ip -n {self.name}-{host} neighbour flush all")
+            (self.folder / "cut").touch()
+            time.sleep(1.5)
+        finally:
+            run(f"ip -n {self.name}-{namespace} link set {heal}")
+        self.end(ranks)
+        (self.folder / "cut").unlink()
+
     def test_first_contact_outlasts_a_failed_arp_lookup(self):
         for host in 1, 2:
             run(f"ip -n {self.name}-{host} ntable change name arp_cache dev data0 retrans 100")
         for part in "outage", "outage both":
-            ranks = self.begin(part)
-            for rank in ranks:
-                self.assertEqual(rank.stdout.readline(), "ready\n")
-            self.switch("link set data2 nomaster")
-            try:
-                for host in 1, 2:
-                    run(f"ip -n {self.name}-{host} neighbour flush all")
-                (self.folder / "cut").touch()
-                time.sleep(1.5)
-            finally:
-                self.switch("link set data2 master data")
-            self.end(ranks)
-            (self.folder / "cut").unlink()
+            self.outage(part, "switch", "data2 nomaster", "data2 master data")
+
+    def test_first_contact_outlasts_a_missing_route(self):
+        self.outage("outage", 1, "data0 down", "data0 up")

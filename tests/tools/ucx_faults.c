@@ -354,8 +354,6 @@ static void unanswered_close(void)
 /* The test cuts the network when it has read the line, and then makes the file. */
 static void outage(void)
 {
-    if (is("contact"))
-        converse();
     meet();
     dprintf(report, "ready\n");
     await_file("cut");

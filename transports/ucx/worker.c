@@ -100,6 +100,18 @@ static ucs_status_t open_worker(struct ucx *ucx)
     return status != UCS_OK ? status : ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
 }
 
+/* In UCX 1.19 and later. The last argument differs between versions, and all accept 0. */
+int ucs_netlink_route_exists(int interface, const struct sockaddr *address, int *prefix_bits)
+    __attribute__((weak));
+
+/* UCX reads the routing table once, when it first needs it. If that were in an outage or a
+ * shortage, no peer could ever be reached. */
+static void load_routes(void)
+{
+    if (ucs_netlink_route_exists)
+        ucs_netlink_route_exists(0, &(struct sockaddr){.sa_family = AF_INET}, NULL);
+}
+
 static void prepare_process(void)
 {
     log_take_over();
@@ -120,6 +132,8 @@ smi_status worker_open(struct ucx *ucx, char *note, size_t note_size)
         list_devices(ucx);
     if (status == UCS_OK)
         status = *ucx->devices ? open_worker(ucx) : UCS_ERR_NO_DEVICE;
+    if (status == UCS_OK)
+        load_routes();
     stdio_unplug(plugs, -1);
     if (status == UCS_OK) {
         sockets_restock(&ucx->sockets);
