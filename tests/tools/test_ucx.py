@@ -59,6 +59,9 @@ class Loopback(Ranks):
     def test_a_stalled_newcomer_holds_nobody_up(self):
         self.play("newcomer", size=4, UCX_RNDV_THRESH="1024")
 
+    def test_waiting_for_a_first_answer_takes_no_core(self):
+        self.play("unanswered_greeting")
+
     def test_finalize_does_not_need_a_leaving_peer_to_answer(self):
         self.play("unanswered_close")
 

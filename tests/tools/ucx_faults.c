@@ -14,6 +14,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MOST_RANKS 8
@@ -330,6 +331,23 @@ static void newcomer(void)
     _exit(0);
 }
 
+static void unanswered_greeting(void)
+{
+    smi_rx *rx;
+    meet();
+    if (rank == 0) {
+        stop(1);
+        CHECK(smi_open_recv(world, 1, 0, SMI_UINT64, 1, NULL, &rx));
+        nap(100);
+        clock_t before = clock();
+        nap(600);
+        REQUIRE(clock() - before < CLOCKS_PER_SEC / 5);
+        resume(1);
+    }
+    meet();
+    _exit(0);
+}
+
 /* Rank 1 finalizes while its answer to rank 0's leaving is not acknowledged. */
 static void unanswered_close(void)
 {
@@ -497,6 +515,7 @@ int main(int argc, char **argv)
                  {"cancellation", cancellation},
                  {"no_memory", no_memory},
                  {"newcomer", newcomer},
+                 {"unanswered_greeting", unanswered_greeting},
                  {"unanswered_close", unanswered_close},
                  {"outage", outage},
                  {"stopped_receiver", stopped_receiver},

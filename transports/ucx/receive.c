@@ -177,6 +177,8 @@ bool ucx_progress(void *state)
     if (ucx->pending_lines)
         pending_send(ucx);
     busy |= receive_early(ucx) || ucx->inbox_used;
+    if (busy)
+        ucx->idle_arms = 0;
     worker_leave(ucx);
     return busy;
 }

@@ -2,16 +2,27 @@
 #include "ucx/bulk.h"
 #include "ucx/line.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <time.h>
 
 #define CLOSING_POLLS 200 /* of half a millisecond, when the transport stops */
+#define IDLE_ARMS 8       /* in a row, before the descriptor is doubted */
+
+/* While a peer has not answered its greeting, UCX's TCP waits for a socket to be writable that
+ * already is. A thread that slept on the descriptor would spin, so it has to tick instead. */
+static bool wakes_in_vain(struct ucx *ucx)
+{
+    return ++ucx->idle_arms > IDLE_ARMS &&
+           poll(&(struct pollfd){.fd = ucx->descriptor, .events = POLLIN}, 1, 0) > 0;
+}
 
 static bool arm(void *state)
 {
     struct ucx *ucx = state;
     worker_enter(ucx);
-    bool armed = !ucx->attempts && !pending_is_due(ucx) && ucp_worker_arm(ucx->worker) == UCS_OK;
+    bool armed = !ucx->attempts && !pending_is_due(ucx) && ucp_worker_arm(ucx->worker) == UCS_OK &&
+                 !wakes_in_vain(ucx);
     worker_leave(ucx);
     return armed;
 }

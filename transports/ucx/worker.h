@@ -21,7 +21,8 @@ struct ucx {
     ucp_address_t *address;
     size_t address_bytes;
     int descriptor;
-    char devices[96]; /* such as "tcp/eth0, tcp/lo" */
+    unsigned idle_arms; /* since there was last progress */
+    char devices[96];   /* such as "tcp/eth0, tcp/lo" */
     char complaint[COMPLAINT_BYTES];
     int cancel_state; /* of the thread that is calling */
 
