@@ -1,4 +1,4 @@
-"""Shortages, stalls and outages that UCX by itself does not survive. The ranks are in ucx_faults.c."""
+"""Shortages, stalls and outages that UCX by itself does not survive."""
 
 import time
 
