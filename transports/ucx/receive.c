@@ -1,3 +1,5 @@
+#include "ucx/connect.h"
+#include "ucx/line.h"
 #include "ucx/ucx.h"
 
 static void on_landed(void *request, ucs_status_t status, size_t bytes, void *user_data)
@@ -6,9 +8,10 @@ static void on_landed(void *request, ucs_status_t status, size_t bytes, void *us
     errand_finish(request, status, user_data);
 }
 
-static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t bytes, void *cookie)
+static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t bytes, void *cookie,
+                         bool movable)
 {
-    struct errand *errand = errand_take(ucx, cookie, 0);
+    struct errand *errand = errand_create(ucx, cookie, 0);
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
                                   .cb.recv_am = on_landed,
@@ -17,15 +20,22 @@ static void receive_bulk(struct ucx *ucx, void *descriptor, void *to, size_t byt
         ucx->events->done(ucx->events->context, cookie, "out of memory");
         return;
     }
-    ucs_status_ptr_t request = ucp_am_recv_data_nbx(ucx->worker, descriptor, to, bytes, &params);
+    errand->target = to;
+    errand->payload_bytes = bytes;
+    errand->movable = movable;
+    if (movable) {
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = ucx->movable_type;
+    }
+    ucs_status_ptr_t request = ucp_am_recv_data_nbx(ucx->worker, descriptor, movable ? errand : to,
+                                                    movable ? 1 : bytes, &params);
     if (!UCS_PTR_IS_PTR(request))
         errand_finish(NULL, UCS_PTR_STATUS(request), errand);
 }
 
-static ucs_status_t on_message(void *state, const void *header, size_t header_bytes, void *data,
-                               size_t bytes, const ucp_am_recv_param_t *params)
+static ucs_status_t receive(struct ucx *ucx, const void *header, size_t header_bytes, void *data,
+                            size_t bytes, const ucp_am_recv_param_t *params, bool movable)
 {
-    struct ucx *ucx = state;
     const struct smi_carrier_events *events = ucx->events;
     void *cookie;
     if (!(params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)) {
@@ -35,40 +45,123 @@ static ucs_status_t on_message(void *state, const void *header, size_t header_by
     void *to = events->place(events->context, header, header_bytes, bytes, &cookie);
     if (!to)
         return UCS_ERR_REJECTED;
-    receive_bulk(ucx, data, to, bytes, cookie);
+    receive_bulk(ucx, data, to, bytes, cookie, movable);
     return UCS_OK;
+}
+
+static ucs_status_t on_message(void *ucx, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *params)
+{
+    return receive(ucx, header, header_bytes, data, bytes, params, false);
+}
+
+static ucs_status_t on_movable(void *ucx, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *params)
+{
+    return receive(ucx, header, header_bytes, data, bytes, params, true);
+}
+
+static ucs_status_t set_handler(struct ucx *ucx, unsigned id, ucp_am_recv_callback_t handler)
+{
+    ucp_am_handler_param_t params = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = handler,
+        .arg = ucx};
+    return ucp_worker_set_am_recv_handler(ucx->worker, &params);
 }
 
 smi_status ucx_listen(void *state, const struct smi_carrier_events *events, const void **address,
                       size_t *bytes, int *descriptor)
 {
     struct ucx *ucx = state;
-    ucp_am_handler_param_t params = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = MESSAGE_ID,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = on_message,
-        .arg = ucx};
     ucx->events = events;
     ucx->inbox_used = true;
     *address = ucx->address;
     *bytes = ucx->address_bytes;
     *descriptor = ucx->descriptor;
-    ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &params);
+    worker_enter(ucx);
+    ucs_status_t status = set_handler(ucx, MESSAGE_ID, on_message);
+    if (status == UCS_OK)
+        status = set_handler(ucx, MOVABLE_ID, on_movable);
+    worker_leave(ucx);
     return status == UCS_OK ? SMI_OK
                             : ucx->host->fail(SMI_ERR_SYSTEM, "UCX: %s", ucs_status_string(status));
 }
 
-static void on_tagged(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
-                      void *state)
+static void deliver_tagged(struct ucx *ucx, const unsigned char *whole,
+                           const ucp_tag_recv_info_t *info)
+{
+    size_t header_bytes = info->sender_tag & ~(ucp_tag_t)EARLY_TAG;
+    if (header_bytes <= info->length)
+        ucx->events->received(ucx->events->context, whole, header_bytes, whole + header_bytes,
+                              info->length - header_bytes);
+}
+
+static void on_short(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                     void *state)
 {
     struct ucx *ucx = state;
-    if (status == UCS_OK && info->sender_tag <= info->length)
-        ucx->events->received(ucx->events->context, ucx->inbox, info->sender_tag,
-                              ucx->inbox + info->sender_tag, info->length - info->sender_tag);
+    if (status == UCS_OK)
+        deliver_tagged(ucx, ucx->inbox, info);
     ucx->inbox_used = true;
     ucp_request_free(request);
+}
+
+static void on_early(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                     void *user_data)
+{
+    struct errand *errand = user_data;
+    if (status == UCS_OK)
+        deliver_tagged(errand->ucx, errand->bytes, info);
+    errand_finish(request, status, errand);
+}
+
+static ucp_request_param_t then_call(ucp_tag_recv_nbx_callback_t callback, void *user_data)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                 UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .cb.recv = callback,
+                                 .user_data = user_data};
+}
+
+/* Gives whether messages were waiting for it. Each of those uses it at once. */
+static bool offer_inbox(struct ucx *ucx)
+{
+    ucp_request_param_t params = then_call(on_short, ucx);
+    for (bool waiting = false;; waiting = true) {
+        ucx->inbox_used = false;
+        ucx->inbox_request =
+            ucp_tag_recv_nbx(ucx->worker, ucx->inbox, sizeof ucx->inbox, 0, EARLY_TAG, &params);
+        bool failed = !UCS_PTR_IS_PTR(ucx->inbox_request);
+        ucx->inbox_used |= failed;
+        if (failed || !ucx->inbox_used)
+            return waiting;
+    }
+}
+
+/* Gives whether there were any. Without memory, they stay with UCX until the next call. */
+static bool receive_early(struct ucx *ucx)
+{
+    ucp_tag_recv_info_t info;
+    bool any = false;
+    while (ucp_tag_probe_nb(ucx->worker, EARLY_TAG, EARLY_TAG, false, &info)) {
+        size_t bytes = info.length < MOST_BYTES ? info.length : MOST_BYTES;
+        struct errand *errand = errand_create(ucx, NULL, bytes);
+        ucp_request_param_t params = then_call(on_early, errand);
+        any = true;
+        if (!errand)
+            break;
+        if (!UCS_PTR_IS_PTR(ucp_tag_recv_nbx(ucx->worker, errand->bytes, bytes, EARLY_TAG,
+                                             EARLY_TAG, &params))) {
+            errand_free(errand);
+            break;
+        }
+    }
+    return any;
 }
 
 /* The inbox is offered again only by the next call, when the answer to its message is on its way.
@@ -76,25 +169,16 @@ static void on_tagged(void *request, ucs_status_t status, const ucp_tag_recv_inf
 bool ucx_progress(void *state)
 {
     struct ucx *ucx = state;
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                  UCP_OP_ATTR_FIELD_USER_DATA |
-                                                  UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-                                  .cb.recv = on_tagged,
-                                  .user_data = ucx};
-    bool busy = false;
-    log_keep(ucx->complaint);
-    for (bool first = true; ucx->inbox_used;
-         first = false) { /* it is used at once by one that is waiting */
-        ucx->inbox_used = false;
-        ucx->inbox_request =
-            ucp_tag_recv_nbx(ucx->worker, ucx->inbox, sizeof ucx->inbox, 0, 0, &params);
-        busy = !first;
-        if (!UCS_PTR_IS_PTR(ucx->inbox_request)) {
-            ucx->inbox_used = true;
-            break;
-        }
-    }
-    busy = busy || ucp_worker_progress(ucx->worker) || ucx->inbox_used;
-    log_keep(NULL);
+    worker_enter(ucx);
+    sockets_restock(&ucx->sockets);
+    if (ucx->attempts)
+        attempts_pursue(ucx);
+    bool busy = (ucx->inbox_used && offer_inbox(ucx)) || ucp_worker_progress(ucx->worker);
+    if (ucx->pending_lines)
+        pending_send(ucx);
+    busy |= receive_early(ucx) || ucx->inbox_used;
+    if (busy)
+        ucx->idle_arms = 0;
+    worker_leave(ucx);
     return busy;
 }

@@ -1,7 +1,11 @@
-#include "ucx/worker.h"
+#include "ucx/bulk.h"
+#include "ucx/connect.h"
+#include "ucx/files.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+
+_Thread_local struct ucx *calling;
 
 /* UCX 1.13 names its devices only in the text that it prints for people. To be freed. */
 static char *printed(ucp_context_h context, ucp_ep_h endpoint)
@@ -72,6 +76,8 @@ static ucs_status_t open_context(struct ucx *ucx)
     }
     /* The core has a heartbeat. UCX's would start the handshake that ucx.h speaks of. */
     prefer(config, "UCX_KEEPALIVE_INTERVAL", "inf");
+    /* TCP's would end a connection that is idle through an outage of half a minute. */
+    prefer(config, "UCX_TCP_KEEPIDLE", "inf");
     status = ucp_init(&params, config, &ucx->context);
     ucp_config_release(config);
     return status;
@@ -90,37 +96,67 @@ static ucs_status_t open_worker(struct ucx *ucx)
         return status;
     ucx->address = attributes.address;
     ucx->address_bytes = attributes.address_length;
-    return ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
+    status = bulk_create_datatype(&ucx->movable_type);
+    return status != UCS_OK ? status : ucp_worker_get_efd(ucx->worker, &ucx->descriptor);
+}
+
+/* In UCX 1.19 and later. The last argument differs between versions, and all accept 0. */
+int ucs_netlink_route_exists(int interface, const struct sockaddr *address, int *prefix_bits)
+    __attribute__((weak));
+
+/* UCX reads the routing table once, when it first needs it. If that were in an outage or a
+ * shortage, no peer could ever be reached. */
+static void load_routes(void)
+{
+    if (ucs_netlink_route_exists)
+        ucs_netlink_route_exists(0, &(struct sockaddr){.sa_family = AF_INET}, NULL);
+}
+
+static void prepare_process(void)
+{
+    log_take_over();
+    hooks_install(file_hooks);
+    hooks_install(socket_hooks);
+    hooks_install(connect_hooks);
 }
 
 smi_status worker_open(struct ucx *ucx, char *note, size_t note_size)
 {
-    log_take_over();
-    log_keep(ucx->complaint);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, prepare_process);
+    sockets_init(&ucx->sockets);
+    worker_enter(ucx);
+    unsigned plugs = stdio_plug();
     ucs_status_t status = open_context(ucx);
     if (status == UCS_OK)
         list_devices(ucx);
     if (status == UCS_OK)
         status = *ucx->devices ? open_worker(ucx) : UCS_ERR_NO_DEVICE;
-    log_keep(NULL);
+    if (status == UCS_OK)
+        load_routes();
+    stdio_unplug(plugs, -1);
     if (status == UCS_OK) {
+        sockets_restock(&ucx->sockets);
         snprintf(note, note_size, "UCX %s over %s", ucp_get_version_string(), ucx->devices);
-        return SMI_OK;
     }
-    snprintf(note, note_size, "UCX %s has no network: %s", ucp_get_version_string(),
-             cause_of(ucx, status));
-    worker_close(ucx);
-    return SMI_ERR_UNSUPPORTED;
+    else {
+        snprintf(note, note_size, "UCX %s has no network: %s", ucp_get_version_string(),
+                 cause_of(ucx, status));
+        worker_close(ucx);
+    }
+    worker_leave(ucx);
+    return status == UCS_OK ? SMI_OK : SMI_ERR_UNSUPPORTED;
 }
 
 void worker_close(struct ucx *ucx)
 {
-    log_keep(ucx->complaint);
     if (ucx->address)
         ucp_worker_release_address(ucx->worker, ucx->address);
     if (ucx->worker)
         ucp_worker_destroy(ucx->worker);
+    if (ucx->movable_type)
+        ucp_dt_destroy(ucx->movable_type);
     if (ucx->context)
         ucp_cleanup(ucx->context);
-    log_keep(NULL);
+    sockets_close(&ucx->sockets);
 }
