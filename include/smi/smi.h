@@ -266,7 +266,8 @@ SMI_API smi_status smi_consume(smi_rx *rx, size_t n);
  *
  * A receive that ends early may have written to `items`, and leaves the whole message for the next.
  * A send that ends early goes on where it stopped if it is repeated with the same items. Otherwise
- * the message is withdrawn: smi_recv() never sees it, and an end gets SMI_ERR_CLOSED within it. */
+ * the message is withdrawn: smi_recv() passes over it if it fits, and an end gets SMI_ERR_CLOSED
+ * within it. */
 
 SMI_API smi_status smi_send(smi_comm *comm, int dest, int port, smi_type type, const void *items,
                             size_t n);

@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-#define SMI_TRANSPORT_ABI 1
+#define SMI_TRANSPORT_ABI 2
 
 /* ---- Settings ---- */
 

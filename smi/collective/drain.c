@@ -51,7 +51,8 @@ smi_status groups_drain(struct groups *groups, uint32_t interrupts)
 
 static void note_own_items(struct end *end, void *lacks_them)
 {
-    *(bool *)lacks_them |= !end->sending && end->peer == end->hub->world->rank;
+    *(bool *)lacks_them |=
+        !end->sending && end->peer == end->hub->world->rank && !recv_ready((smi_rx *)end, false);
 }
 
 int groups_hurry_for_exit(struct groups *groups)

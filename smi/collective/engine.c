@@ -27,10 +27,6 @@ static bool step(struct engine *engine, struct pending *first)
 static bool work(struct end *end)
 {
     struct engine *engine = (struct engine *)end;
-    /* What fails here is no failure of the call that this thread is in. */
-    char own_errors[ERROR_BYTES];
-    own_errors[0] = '\0';
-    char *callers_errors = error_divert(own_errors);
     for (int steps = 0; steps < STEPS_PER_TURN && !list_empty(&engine->queue); steps++) {
         struct pending *first = CONTAINER_OF(engine->queue.next, struct pending, node);
         if (step(engine, first)) {
@@ -44,7 +40,6 @@ static bool work(struct end *end)
         }
         end->moved = true;
     }
-    error_divert(callers_errors);
     if (list_empty(&engine->queue))
         STORE_RELAXED(&end->runs_user_code, false);
     return !list_empty(&engine->queue);

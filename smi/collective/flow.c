@@ -263,9 +263,10 @@ static bool wind_up(struct flow *flow, struct stage *stage)
     for (struct leg *leg = stage->outs; leg < stage->outs + stage->out_count; leg++) {
         if (leg->state == LEG_DONE)
             continue;
-        if (heed(flow, stage, leg, leg_open_out(flow, leg, stage->verdict)) ||
-            (stage->verdict && !flow->backing))
+        if (heed(flow, stage, leg, leg_open_out(flow, leg, stage->verdict)))
             leg_close_out(leg, stage->verdict);
+        else if ((stage->verdict || flow->outcome->failure) && !flow->backing)
+            leg_close_out(leg, CAUSE_CLOSED);
         else
             done = false;
     }

@@ -4,9 +4,9 @@
 
 /* The time in which a call that was interrupted, or lacked memory, is sure to be resumable. */
 #define GRACE_NS SECOND_NS
-/* Of each buffer after a timeout. Such calls are repeated often, and progress starts at the front.
- */
-#define SAMPLED_BYTES ((size_t)64 << 10)
+/* A timed call may be repeated very often, so only samples of its larger buffers are compared. */
+#define SAMPLES ((size_t)1024)
+#define SAMPLE_BYTES 256
 
 smi_status job_allocate(struct group *group)
 {
@@ -37,11 +37,21 @@ void job_free_space(struct job *job)
     job->space = NULL;
 }
 
-static void take_digests(const struct call *call, struct sizes sizes, size_t most,
+static digest_bits digest_or_sample(const void *buffer, size_t bytes, bool whole)
+{
+    if (whole || bytes <= SAMPLES * SAMPLE_BYTES)
+        return digest_of(buffer, 0, bytes);
+    digest_bits sum = digest_of(buffer, bytes - SAMPLE_BYTES, bytes);
+    for (size_t i = 0, stride = bytes / SAMPLES; i < SAMPLES; i++)
+        sum += digest_of(buffer, i * stride, i * stride + SAMPLE_BYTES);
+    return sum;
+}
+
+static void take_digests(const struct call *call, struct sizes sizes, bool whole,
                          digest_bits digests[2])
 {
-    digests[0] = digest_of(call->in, 0, min_u64(sizes.in, most));
-    digests[1] = works_on_copies(sizes) ? 0 : digest_of(call->out, 0, min_u64(sizes.out, most));
+    digests[0] = digest_or_sample(call->in, sizes.in, whole);
+    digests[1] = works_on_copies(sizes) ? 0 : digest_or_sample(call->out, sizes.out, whole);
 }
 
 smi_status job_suspend(struct group *group, const struct call *call, algorithm *run,
@@ -52,8 +62,8 @@ smi_status job_suspend(struct group *group, const struct call *call, algorithm *
     sequence->run = run;
     sequence->in = call->in;
     sequence->out = call->out;
-    sequence->compared_bytes = status == SMI_ERR_TIMEOUT ? SAMPLED_BYTES : SIZE_MAX;
-    take_digests(call, sizes, sequence->compared_bytes, sequence->digests);
+    sequence->compares_whole = status != SMI_ERR_TIMEOUT;
+    take_digests(call, sizes, sequence->compares_whole, sequence->digests);
     if (sequence->job)
         sequence->job->round.flow.suspended_by = SMI_OK;
     atomic_store(&sequence->expiry_ns,
@@ -100,10 +110,10 @@ static bool has_same_buffers(const struct sequence *sequence, const struct call 
                              struct sizes sizes)
 {
     digest_bits digests[2];
-    take_digests(call, sizes, sequence->compared_bytes, digests);
+    take_digests(call, sizes, sequence->compares_whole, digests);
     return digests[0] == sequence->digests[0] && digests[1] == sequence->digests[1] &&
-           (works_on_copies(sizes) || ((!sizes.in || call->in == sequence->in) &&
-                                       (!sizes.out || call->out == sequence->out)));
+           (!sizes.out || call->out == sequence->out) &&
+           (!sizes.in || works_on_copies(sizes) || call->in == sequence->in);
 }
 
 smi_status job_meet_earlier(smi_comm *comm, const struct call *call, struct signature signature,

@@ -44,7 +44,7 @@ struct sequence {
     /* Of a suspended call. */
     algorithm *run;
     const void *in, *out;
-    size_t compared_bytes;
+    bool compares_whole;
     digest_bits digests[2];
 };
 

@@ -276,7 +276,7 @@ void net_send_note(struct net *net, int rank, const void *body, size_t bytes)
         return;
     net_enter(net);
     struct peer *peer = peer_find(net, rank);
-    struct tie *copy = peer->line && peer->silent_beats < BEATS_BEFORE_PING
+    struct tie *copy = !peer_gone(peer) && peer->silent_beats < BEATS_BEFORE_PING
                            ? tie_create(net, peer, TIE_NOTE, 0, sizeof *copy + bytes)
                            : NULL;
     if (copy) {

@@ -1,5 +1,6 @@
 #include "progress/task.h"
 
+#include "base/error.h"
 #include "progress/service.h"
 #include "progress/worker.h"
 
@@ -43,7 +44,12 @@ static bool work_on(struct end *end, bool arm)
         return false;
     end->arming = arm;
     end->moved = false;
+    /* What fails here is no failure of the call that this thread is in. */
+    char errors[ERROR_BYTES];
+    errors[0] = '\0';
+    char *callers_errors = error_divert(errors);
     bool more = end->ops->work(end);
+    error_divert(callers_errors);
     bool moved = end->moved;
     end->arming = false;
     hub_stir(end->hub, moved);

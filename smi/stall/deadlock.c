@@ -202,7 +202,7 @@ struct search {
     struct suspect *suspects; /* the first is this rank */
     size_t count, room;
     size_t next;     /* the one that is being surveyed */
-    int next_of_all; /* once a rank waits for all: those before this are suspects */
+    int next_of_all; /* once a rank waits for all: so many, from this rank on, are suspects */
     bool awaits_all;
     bool in_cycle; /* some suspect waits for this rank */
     uint64_t due_ns;
@@ -271,7 +271,8 @@ static bool advance(struct world *world, struct search *search, uint64_t now_ns)
     struct hub *hub = &world->hub;
     if (search->next == search->count)
         return search->awaits_all && search->next_of_all < world->comm.size
-                   ? add_suspect(search, search->next_of_all++)
+                   ? add_suspect(search,
+                                 (world->comm.rank + search->next_of_all++) % world->comm.size)
                    : end_pass(world, search, now_ns);
     struct suspect *suspect = &search->suspects[search->next];
     if (has_gone(world, suspect->rank)) {

@@ -84,7 +84,7 @@ static enum activity activity_of(const struct helpers *helpers, DIR *threads, in
         return NOT_THE_PROGRAMS;
     const char *count = strstr(text, label);
     *switches = count ? (uint32_t)strtoul(count + strlen(label), NULL, 10) : 0;
-    /* "running", or for a futex "number address operation value timeout ...". */
+    /* "running", or the call's number and arguments. A poll of no descriptors is a sleep. */
     unsigned long long fields[5];
     read_file(threads, thread, "syscall", text);
     char *next = text;
@@ -94,9 +94,9 @@ static enum activity activity_of(const struct helpers *helpers, DIR *threads, in
         if (next == field)
             return ACTIVE;
     }
-    if (is_poll(fields[0]) && is_helper(helpers, thread))
+    if (is_poll(fields[0]) && fields[2] && is_helper(helpers, thread))
         return NOT_THE_PROGRAMS;
-    return fields[0] == SYS_futex && fields[4] == 0 ? BLOCKED : ACTIVE;
+    return fields[0] == SYS_futex && fields[4] == 0 /* no timeout */ ? BLOCKED : ACTIVE;
 }
 
 bool threads_are_idle(const struct helpers *helpers, unsigned waiting, uint32_t *switches)

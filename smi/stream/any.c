@@ -1,6 +1,7 @@
 #include "stream/any.h"
 
 #include "base/error.h"
+#include "base/reserve.h"
 #include "host/life.h"
 #include "progress/autoflush.h"
 #include "progress/task.h"
@@ -62,6 +63,17 @@ static bool all_others_gone(struct smi_rx *gate)
     return false;
 }
 
+/* The silence of one rank fails the end only if no other could send. */
+static smi_status note_miss(struct smi_rx *gate)
+{
+    bool is_last = gate->witnesses == gate->comm->size - 1;
+    struct pending_error *error = LOAD_ACQUIRE(&gate->stream.pending_error);
+    STORE_RELAXED(&gate->awaited, gate->witnesses ? gate->witness : gate->stream.world->comm.rank);
+    STORE_RELAXED(&gate->awaits_only_that, is_last);
+    smi_status status = UNLIKELY(error) ? stream_take_error(&gate->stream, error) : SMI_AGAIN;
+    return status == SMI_ERR_PEER_LOST && !is_last ? SMI_AGAIN : status;
+}
+
 smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source)
 {
     struct world *world = gate->stream.world;
@@ -74,20 +86,16 @@ smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source
         STORE_RELAXED(&(*source)->stream.used, true);
         STORE_RELAXED(&gate->awaited, (*source)->stream.end.peer);
         STORE_RELAXED(&gate->awaits_only_that, true);
-        if (UNLIKELY(LOAD_RELAXED(&gate->stream.pending_error)))
-            stream_take_error(&gate->stream); /* which this channel disproves */
+        if (UNLIKELY(LOAD_RELAXED(&gate->stream.pending_error))) /* this channel disproves it */
+            reserve_free(atomic_exchange(&gate->stream.pending_error, NULL));
         return gate->probed;
     }
     smi_status status =
         arm || alone || LOAD_RELAXED(&world->hub.mail_is_stuck) ? mail_failure(world) : SMI_OK;
     if (status)
         return status;
-    if (!alone) {
-        STORE_RELAXED(&gate->awaited, gate->witnesses ? gate->witness : world->comm.rank);
-        STORE_RELAXED(&gate->awaits_only_that, gate->witnesses == gate->comm->size - 1);
-        return LOAD_ACQUIRE(&gate->stream.pending_error) ? stream_take_error(&gate->stream)
-                                                         : SMI_AGAIN;
-    }
+    if (!alone)
+        return note_miss(gate);
     int gone = world_rank_of(gate->comm, !gate->comm->rank);
     life_note_loss(world->hub.slot, gone);
     if (gate->comm->size == 2)

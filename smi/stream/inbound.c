@@ -54,8 +54,9 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
     struct stream *stream = &in->stream;
     if (UNLIKELY(in->corrupt))
         return inbound_corrupt(in, "as found before");
-    for (bool armed = false, gone = false, doomed = false;;) {
-        smi_status status = LIKELY(stream->link) ? SMI_OK : next_link(in, arm || gone || doomed);
+    struct pending_error *error = NULL;
+    for (bool armed = false, gone = false;;) {
+        smi_status status = LIKELY(stream->link) ? SMI_OK : next_link(in, arm || gone || error);
         if (LIKELY(!status) && !(status = borrow(in))) {
             size_t header =
                 padding_before_header(LOAD_RELAXED(&stream->position)) + stream->header_bytes;
@@ -73,12 +74,12 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
         }
         if (UNLIKELY(gone))
             return in->unattended ? SMI_ERR_PEER_LOST : stream_peer_lost(stream);
-        if (UNLIKELY(doomed) && (status = stream_take_error(stream)) != SMI_AGAIN)
+        if (UNLIKELY(error) && (status = stream_take_error(stream, error)) != SMI_AGAIN)
             return status;
         /* [gone] One more look finds whatever the peer sent before it went, or answered. */
         gone = life_ended(stream->end.peer_life);
-        doomed = LOAD_ACQUIRE(&stream->pending_error) && !in->unattended;
-        if (LIKELY(!gone && !doomed)) {
+        error = in->unattended ? NULL : LOAD_ACQUIRE(&stream->pending_error);
+        if (LIKELY(!gone && !error)) {
             if (!arm || armed || !stream->link)
                 return SMI_AGAIN;
             stream->link->ops->arm(stream->link, stream->end.ticket);

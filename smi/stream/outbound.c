@@ -128,7 +128,8 @@ smi_status outbound_grow(struct smi_tx *tx, size_t bytes)
 smi_status outbound_renew(struct smi_tx *tx, size_t need, size_t marks)
 {
     struct stream *stream = &tx->stream;
-    for (bool armed = false, doomed = false;;) {
+    struct pending_error *error = NULL;
+    for (bool armed = false;;) {
         struct smi_room room;
         smi_status status = look(tx, need, &room);
         if (status)
@@ -147,11 +148,11 @@ smi_status outbound_renew(struct smi_tx *tx, size_t need, size_t marks)
         }
         if (LIKELY(!full))
             return SMI_OK;
-        if (UNLIKELY(doomed) && (status = stream_take_error(stream)) != SMI_AGAIN)
+        if (UNLIKELY(error) && (status = stream_take_error(stream, error)) != SMI_AGAIN)
             return status;
         /* One more look finds whatever the peer did before it answered. */
-        doomed = LOAD_ACQUIRE(&stream->pending_error);
-        if (UNLIKELY(doomed))
+        error = LOAD_ACQUIRE(&stream->pending_error);
+        if (UNLIKELY(error))
             continue;
         if (!stream->end.arming || armed)
             return SMI_AGAIN;
@@ -336,5 +337,6 @@ bool outbound_retire(struct smi_tx *tx)
         outbound_publish_to(tx, tx->head, MARK_RELINK);
     }
     drop_link(tx, NULL);
+    tx->framed = false;
     return true;
 }

@@ -5,8 +5,8 @@
 
 #include "stream/stream.h"
 
-/* One to end the channel and one to leave the link, so that neither ever waits. */
-#define SPARE_MARKS 2
+/* One each to suspend the channel, to end it and to leave the link, so that none of those waits. */
+#define SPARE_MARKS 3
 
 static inline unsigned char *outbound_cursor(const struct smi_tx *tx)
 {

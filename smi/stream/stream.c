@@ -84,10 +84,11 @@ void stream_post_error(struct stream *stream, uint64_t serial, smi_status status
     bell_ring(hub->board, hub->socket, hub->rank, stream->end.ticket);
 }
 
-smi_status stream_take_error(struct stream *stream)
+smi_status stream_take_error(struct stream *stream, struct pending_error *error)
 {
-    struct pending_error *error = atomic_exchange(&stream->pending_error, NULL);
     smi_status status = SMI_AGAIN;
+    if (!atomic_compare_exchange_strong(&stream->pending_error, &error, NULL))
+        return status;
     if (error->serial == stamp_serial(stream->stamp) &&
         error->position == LOAD_RELAXED(&stream->position))
         status = *error->why ? fail(error->status, "%s", error->why)

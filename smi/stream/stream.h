@@ -211,7 +211,8 @@ struct smi_tx {
     size_t budget_bytes; /* taken from the world's */
 
     /* Of a message whose send is suspended, as one is if the stream is idle and still `framed`. */
-    digest_bits digest;    /* of the bytes that have gone */
+    digest_bits digest, start_digest; /* of the bytes that have gone, and of the first of them */
+    const void *suspended_data;
     uint64_t suspended_at; /* the position of the latest MARK_SUSPEND */
 
     struct smi_offer *offer;
@@ -313,7 +314,7 @@ smi_status stream_locate(const struct stream *stream, smi_status status);
 void stream_post_error(struct stream *stream, uint64_t serial, smi_status status, const char *why);
 /* For a step that has got nowhere since it saw a pending error. Returns its status, or SMI_AGAIN if
  * it no longer holds. */
-smi_status stream_take_error(struct stream *stream);
+smi_status stream_take_error(struct stream *stream, struct pending_error *error);
 
 /* Makes the latest explanation that of the ends' failure in that collective. */
 void driver_note_failure(struct driver *driver, stamp_bits stamp, smi_status status);

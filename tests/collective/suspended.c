@@ -94,18 +94,19 @@ static void one_that_is_not_repeated_fails_for_the_others(smi_comm *world)
     meet();
     /* A repeat would now be paired with the other rank's next call. */
     SAYS(smi_bcast(world, 0, SMI_UINT64, &word, 1), SMI_ERR_CLOSED, "broken");
+    meet();
 }
 
 static void a_repeat_with_other_data_breaks_the_communicator(smi_comm *world)
 {
-    for (size_t n = 1; n < 10000; n *= 9000) {
+    for (size_t n = 1; n < 100000; n *= 90000) {
         smi_comm *copy;
         OK(smi_comm_dup(world, &copy));
         int64_t *items = payload(n * sizeof *items, 0);
         if (rank == 0) {
             GIVES(smi_allreduce_timed(copy, SMI_INT64, SMI_OP_SUM, items, items, n, 0),
                   SMI_ERR_TIMEOUT);
-            items[n / 2] ^= 1;
+            items[n - 1] ^= 1;
             SAYS(smi_allreduce(copy, SMI_INT64, SMI_OP_SUM, items, items, n), SMI_ERR_CLOSED,
                  "other buffers or data");
         }
@@ -116,6 +117,31 @@ static void a_repeat_with_other_data_breaks_the_communicator(smi_comm *world)
         OK(smi_barrier(world));
         free(items);
     }
+}
+
+/* The root has got through, so the receiver's next call must not be taken for the repeat. */
+static void a_repeat_with_another_output_breaks_it_too(smi_comm *world)
+{
+    uint64_t words[2] = {1, 2};
+    if (rank == 1)
+        GIVES(smi_bcast_timed(world, 0, SMI_UINT64, &words[0], 1, 0), SMI_ERR_TIMEOUT);
+    meet();
+    for (int i = rank; i < 2; i++)
+        GIVES(smi_bcast(world, 0, SMI_UINT64, &words[i], 1), rank ? SMI_ERR_CLOSED : SMI_OK);
+    meet();
+}
+
+/* Its last message has no room, and an empty one at that. */
+static void giving_one_up_never_waits(smi_comm *world)
+{
+    smi_status status = SMI_OK;
+    while (rank == 0 && !status)
+        status = smi_scatter_timed(world, 0, SMI_INT8, NULL, NULL, 0, 0);
+    if (rank == 0) {
+        GIVES(status, SMI_ERR_TIMEOUT);
+        GIVES(smi_barrier_timed(world, MS), SMI_ERR_TIMEOUT);
+    }
+    meet();
 }
 
 static void limit_address_space(rlim_t bytes)
@@ -150,6 +176,8 @@ const struct job_case suspended_cases[] = {
     CASE(another_collective_fails_it_for_the_others, 3, OWN_PROCESSES),
     CASE(one_that_is_not_repeated_fails_for_the_others, 2, OWN_PROCESSES),
     CASE(a_repeat_with_other_data_breaks_the_communicator, 3),
+    CASE(a_repeat_with_another_output_breaks_it_too, 2),
+    CASE(giving_one_up_never_waits, 2),
     CASE(one_that_lacked_memory_is_resumed, 3, OWN_PROCESSES | NO_SANITIZER | SHARED_MEMORY),
     {0},
 };

@@ -41,7 +41,7 @@ static void one_thread_no_handlers_and_nothing_left(smi_comm *world)
         CHECK(entries_in("/proc/self/task") == threads + 1 + over("ucx"));
         signal_handlers(during);
         CHECK(memcmp(before, during, sizeof before) == 0);
-        for (int i = 0; i < 256 && !over("ucx"); i++) /* UCX's own are inherited */
+        for (int i = 0; i < 256; i++)
             CHECK(inherited[i] || fcntl(i, F_GETFD) != 0);
         OK(smi_finalize(second));
         leave_early(world);

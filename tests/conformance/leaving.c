@@ -32,7 +32,7 @@ static void pop_from_three_ports(smi_comm *world, int source)
 
 static void *wait_for_ever(void *world)
 {
-    smi_recv(world, rank, 9, SMI_INT8, NULL, 0, NULL);
+    smi_recv(world, smi_rank(world), 9, SMI_INT8, NULL, 0, NULL);
     FAIL("%s", smi_last_error());
 }
 
@@ -127,6 +127,21 @@ static void a_reduction_is_passed_on_by_a_rank_that_leaves(smi_comm *world)
         exit(0);
 }
 
+static void an_unbounded_bcast_is_passed_on_by_a_root_that_exits(smi_comm *world)
+{
+    smi_tx *tx;
+    smi_rx *rx;
+    OK(smi_barrier(world));
+    OK(smi_open_bcast(world, 0, 0, SMI_UINT64, SMI_UNBOUNDED, NULL, &tx, &rx));
+    if (rank == 0) {
+        push_words(tx, 1, 0, 500);
+        exit(0);
+    }
+    pop_words(rx, 1, 0, 500);
+    GIVES(smi_pop(rx, &(uint64_t){0}), SMI_ERR_PEER_LOST);
+    OK(smi_close_recv(rx));
+}
+
 static void every_wait_on_a_freed_communicator_fails(smi_comm *world)
 {
     static char buffer[LARGE];
@@ -160,11 +175,14 @@ static void every_wait_on_a_freed_communicator_fails(smi_comm *world)
     OK(smi_send(copy, 1, 9, SMI_UINT8, buffer, LARGE)); /* to the end that is still open */
 }
 
-static void *use_a_world_while_cancelled(void *finished)
+static bool finished;
+
+static void *use_a_world_while_cancelled(void *own_rank)
 {
     static char buffer[LARGE];
     smi_comm *world;
     smi_set *set;
+    rank = *(int *)own_rank;
     pthread_cancel(pthread_self());
     OK(smi_join(job_name(), rank, ranks, 0, &world));
     OK(smi_set_create(world, &set));
@@ -180,7 +198,7 @@ static void *use_a_world_while_cancelled(void *finished)
             : smi_send(world, 1, 1, SMI_INT8, buffer, LARGE));
     OK(smi_barrier(world));
     leave_early(world);
-    *(bool *)finished = true;
+    finished = true;
     pthread_testcancel();
     return NULL;
 }
@@ -189,9 +207,8 @@ static void no_call_is_a_cancellation_point(smi_comm *world)
 {
     pthread_t thread;
     void *result;
-    bool finished = false;
     (void)world;
-    CHECK(pthread_create(&thread, NULL, use_a_world_while_cancelled, &finished) == 0);
+    CHECK(pthread_create(&thread, NULL, use_a_world_while_cancelled, &rank) == 0);
     pthread_join(thread, &result);
     CHECK(finished && result == PTHREAD_CANCELED);
 }
@@ -218,6 +235,7 @@ const struct job_case leaving_cases[] = {
     CASE(an_earlier_interrupt_costs_finalize_nothing, 2, OWN_PROCESSES),
     CASE(a_reduction_is_passed_on_by_a_rank_that_leaves, 4, OWN_PROCESSES),
     CASE(a_reduction_is_passed_on_by_a_rank_that_leaves, 4, OWN_PROCESSES, "TEST_EXITS=1"),
+    CASE(an_unbounded_bcast_is_passed_on_by_a_root_that_exits, 4, OWN_PROCESSES),
     CASE(every_wait_on_a_freed_communicator_fails, 2, OWN_PROCESSES),
     CASE(no_call_is_a_cancellation_point, 2, OWN_PROCESSES | JOINS_ITSELF | NO_SANITIZER,
          "SMI_DMA_MIN_BYTES=1M"),

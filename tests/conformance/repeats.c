@@ -178,9 +178,9 @@ static void a_send_that_is_not_repeated_is_withdrawn(smi_comm *world)
                 recv_payload(world, 0, 0, 0, 0);
             continue;
         }
-        buffer[100] ^= 1;
+        buffer[round ? MIB : 100] ^= 1;
         GIVES(smi_send_timed(world, 1, 0, SMI_UINT8, buffer, LARGE, 0), SMI_ERR_TIMEOUT);
-        buffer[100] ^= 1;
+        buffer[round ? MIB : 100] ^= 1;
         set_flag(round);
         OK(smi_send(world, 1, 0, SMI_UINT8, buffer, LARGE));
         meet();
@@ -188,6 +188,28 @@ static void a_send_that_is_not_repeated_is_withdrawn(smi_comm *world)
             OK(smi_open_send(world, 1, 0, SMI_UINT8, 0, &options, &tx));
             OK(smi_close_send(tx));
         }
+    }
+    free(buffer);
+}
+
+/* The receiver declines the first, and that must not count for the second. */
+static void a_refusal_ends_only_the_suspended_message(smi_comm *world)
+{
+    unsigned char *buffer = payload(LARGE, 1);
+    if (rank == 0) {
+        GIVES(smi_send_timed(world, 1, 0, SMI_UINT8, buffer, LARGE, 0), SMI_ERR_TIMEOUT);
+        fill(buffer, LARGE, 2, 0);
+        set_flag(0);
+        EQUAL(recv_word(world, 1, 0), 1);
+        OK(smi_send(world, 1, 0, SMI_UINT8, buffer, LARGE));
+    }
+    else {
+        await_flag(0);
+        smi_rx *rx = open_recv(world, 0, 0, SMI_UINT8, LARGE);
+        OK(smi_pop(rx, buffer));
+        OK(smi_close_recv(rx));
+        send_word(world, 0, 0, 1);
+        recv_payload(world, 0, 0, LARGE, 2);
     }
     free(buffer);
 }
@@ -251,6 +273,7 @@ const struct job_case repeat_cases[] = {
     CASE(large_messages_pass_between_two_that_only_poll, 2),
     CASE(an_interrupted_send_goes_on_where_it_stopped, 2),
     CASE(a_send_that_is_not_repeated_is_withdrawn, 2),
+    CASE(a_refusal_ends_only_the_suspended_message, 2),
     CASE(any_source_is_not_held_up_by_a_suspended_send, 3),
     CASE(nothing_written_after_an_abort_reaches_the_receiver, 2, OWN_PROCESSES),
     {0},

@@ -101,10 +101,12 @@ static void a_rank_that_waits_for_itself_is_reported_and_goes_on(smi_comm *world
 
 enum excuse { COMPUTES, HAS_TIMEOUT, HAS_SLEEPING_THREAD, HAS_BUSY_THREADS, IS_STOPPED, EXCUSES };
 
+static int partner; /* `rank` is for a rank's first thread only */
+
 static void *send_late(void *world)
 {
     nap(LONG_ENOUGH_NS);
-    send_word(world, rank - 1, 0, 1);
+    send_word(world, partner, 0, 1);
     return NULL;
 }
 
@@ -127,7 +129,7 @@ static void *take_turns_and_send(void *world)
         sem_post(&turns[1]);
     is_over = true;
     sem_post(&turns[1]);
-    send_word(world, rank - 1, 0, 1);
+    send_word(world, partner, 0, 1);
     return NULL;
 }
 
@@ -135,6 +137,7 @@ static void make_excuse(smi_comm *world, enum excuse excuse)
 {
     pthread_t threads[2];
     int count = 0;
+    partner = rank - 1;
     if (excuse == COMPUTES)
         send_late(world);
     if (excuse == HAS_TIMEOUT) {

@@ -53,7 +53,7 @@ bool attach_is_stopped(uint64_t pid, uint32_t thread)
     const char *after_name = file && fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
     if (file)
         fclose(file);
-    return after_name && (!strncmp(after_name, ") T", 3) || !strncmp(after_name, ") t", 3));
+    return after_name && strlen(after_name) > 2 && strchr("TtS", after_name[2]);
 }
 
 int attach_probe(struct identity remote)

@@ -23,7 +23,8 @@ int attach_write(uint64_t pid, uint64_t to, const void *from, size_t bytes);
 
 /* One system call, which reads `to` as it starts. Returns whether it wrote all the bytes. */
 bool attach_write_once(uint64_t pid, const struct iovec *to, const void *from, size_t bytes);
-bool attach_is_stopped(uint64_t pid, uint32_t thread); /* by a signal or a debugger */
+/* By a signal, a debugger or its cgroup, which shows as a sleep. It is then inside no copy. */
+bool attach_is_stopped(uint64_t pid, uint32_t thread);
 
 /* Waits, for half a second at most, until a dying process can no longer write here. */
 void attach_outlast(uint64_t pid);

@@ -76,9 +76,14 @@ static smi_status read_message(struct smi_rx *rx, struct message *message)
     /* The buffer is full, so an unbounded channel has to end here. */
     bool more = in_window(rx);
     drop_window(rx);
-    while (!more && !status && !(status = find_items(rx)))
-        if (!(more = source->phase != PHASE_OFFER))
+    while (!more && !status && !(status = find_items(rx))) {
+        uint64_t left = source->left; /* declining an offer drops the part that has come already */
+        if (source->phase == PHASE_OFFER)
             status = stream_fail(stream, inbound_fetch(source, NULL, false));
+        else
+            more = true;
+        more |= source->left != left;
+    }
     return more ? recv_mismatch(rx) : status == SMI_END ? SMI_OK : status;
 }
 

@@ -6,13 +6,16 @@
  * the old message is withdrawn. */
 #include "channel/send/end.h"
 
-/* A longer part is compared only before the last item, so that repeats take linear time. */
+/* So that repeats take linear time, a longer part is compared only before the last item, provided
+ * that its address and its start are the same. */
 #define COMPARED_AT_ONCE_BYTES ((size_t)4 << 20)
+#define START_BYTES ((size_t)64 << 10)
 
 struct message {
     struct transfer transfer; /* first, so that a step can be given either */
     size_t resumed_at;        /* the bytes that earlier calls have sent */
     bool unchecked;           /* those have yet to be compared */
+    bool puts_off;            /* that comparison */
     bool begun;
     bool at_once; /* or not at all */
 };
@@ -29,14 +32,34 @@ static smi_status make_room(struct smi_tx *tx)
     return stream_fail(&tx->stream, status);
 }
 
-/* Starts the message again if its buffer has changed. */
+static digest_bits digest_of_start(const struct transfer *transfer, size_t sent_bytes)
+{
+    return digest_of(transfer->data, 0, min_u64(sent_bytes, START_BYTES));
+}
+
+static bool can_compare_later(const struct smi_tx *tx, const struct message *message)
+{
+    return message->resumed_at > COMPARED_AT_ONCE_BYTES && !message->at_once &&
+           message->transfer.data == tx->suspended_data &&
+           digest_of_start(&message->transfer, message->resumed_at) == tx->start_digest;
+}
+
+/* Room to go on, and then to be suspended again. */
+static smi_status find_room(struct smi_tx *tx, const struct message *message)
+{
+    if (message->at_once)
+        return make_room(tx);
+    return stream_fail(&tx->stream, outbound_renew(tx, stream_item_size(&tx->stream), SPARE_MARKS));
+}
+
+/* Starts the message again if its buffer has changed. A refusal was then for the old one. */
 static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
 {
     struct stream *stream = &tx->stream;
     struct transfer *transfer = &message->transfer;
     size_t size = stream_item_size(stream);
-    smi_status status = SMI_OK;
-    if (message->resumed_at > COMPARED_AT_ONCE_BYTES && !message->at_once) {
+    smi_status status = message->puts_off ? SMI_OK : find_room(tx, message);
+    if (!status && (message->puts_off = message->puts_off || can_compare_later(tx, message))) {
         transfer->bytes -= size;
         status = write_items(tx, transfer);
         transfer->bytes += size;
@@ -44,25 +67,29 @@ static COLD smi_status check_resumed(struct smi_tx *tx, struct message *message)
     }
     if (!status && outbound_space(tx) < size)
         status = stream_fail(stream, outbound_renew(tx, size, 0));
-    if (status)
+    if (status && !stream->failure)
         return status;
     message->unchecked = false;
-    if (digest_of(transfer->data, 0, message->resumed_at) != tx->digest) {
-        send_declare(tx, LOAD_RELAXED(&stream->type), LOAD_RELAXED(&stream->count), stream->stamp);
-        transfer->moved = message->resumed_at = 0;
-        message->begun = false;
-        return message->at_once ? make_room(tx) : SMI_OK;
-    }
+    if (digest_of(transfer->data, 0, message->resumed_at) == tx->digest)
+        return status;
+    send_declare(tx, LOAD_RELAXED(&stream->type), LOAD_RELAXED(&stream->count), stream->stamp);
+    transfer->moved = message->resumed_at = 0;
+    message->begun = false;
     return SMI_OK;
 }
 
 static void suspend(struct smi_tx *tx, const struct message *message)
 {
+    const struct transfer *transfer = &message->transfer;
     uint64_t position = LOAD_RELAXED(&tx->stream.position);
     set_limit(tx, NULL);
     tx->digest = (message->resumed_at ? tx->digest : 0) +
-                 digest_of(message->transfer.data, message->resumed_at, message->transfer.moved);
-    if (position != tx->suspended_at && tx->marks > SPARE_MARKS && !tx->stream.end.lane) {
+                 digest_of(transfer->data, message->resumed_at, transfer->moved);
+    if (!message->unchecked && transfer->moved > COMPARED_AT_ONCE_BYTES) {
+        tx->suspended_data = transfer->data;
+        tx->start_digest = digest_of_start(transfer, transfer->moved);
+    }
+    if (position != tx->suspended_at && tx->marks >= SPARE_MARKS && !tx->stream.end.lane) {
         outbound_publish_to(tx, tx->head, MARK_SUSPEND);
         tx->suspended_at = position;
     }
@@ -72,9 +99,9 @@ ALWAYS_INLINE smi_status message_step(struct stream *stream, void *job)
 {
     struct smi_tx *tx = (struct smi_tx *)stream;
     struct message *message = job;
-    smi_status status = message->at_once ? make_room(tx) : SMI_OK;
-    if (UNLIKELY(message->unchecked) && !status)
-        status = check_resumed(tx, message);
+    smi_status status = UNLIKELY(message->unchecked) ? check_resumed(tx, message) : SMI_OK;
+    if (message->at_once && !status)
+        status = make_room(tx);
     if (UNLIKELY(status || (!message->begun && (status = send_begin(tx)))))
         return status;
     message->begun = true;
@@ -144,7 +171,7 @@ __attribute__((noinline)) static smi_status send_any(struct smi_tx *tx, smi_type
                                            .moved = tx->length - tx->due,
                                            .direct = has_time_to_offer(tx->length, timeout_ns)},
                               .resumed_at = tx->length - tx->due,
-                              .unchecked = tx->length != tx->due,
+                              .unchecked = resumes,
                               .begun = resumes,
                               .at_once = timeout_ns == NO_WAIT};
     end_leave(&stream->end);
