@@ -134,7 +134,8 @@ SMI_API smi_status smi_init_with(int rank, int size, smi_allgather_fn *allgather
 SMI_API smi_status smi_finalize(smi_comm *world);
 
 /* Has every thread that waits in this world call `callback` between naps, so that another library
- * can make progress. It must not call SMI. A world has one at most; <smi/mpi.h> sets it. */
+ * can make progress. It must not call SMI. A world has one at most, and a second gives
+ * SMI_ERR_BUSY; <smi/mpi.h> sets it. */
 typedef void smi_wait_fn(void *context);
 SMI_API smi_status smi_on_wait(smi_comm *world, smi_wait_fn *callback, void *context);
 
@@ -174,7 +175,8 @@ SMI_API smi_status smi_close_send(smi_tx *tx);
 /* Closes without waiting; the receiver gets the items so far and then SMI_ERR_CLOSED. */
 SMI_API smi_status smi_abort_send(smi_tx *tx);
 /* Discards whatever was not popped; the sender gets SMI_ERR_CLOSED. But after a timeout, an
- * interrupt or SMI_AGAIN, an end that has shown nothing of its channel leaves that for the next. */
+ * interrupt or SMI_AGAIN, a point-to-point end that has shown nothing of its channel leaves that
+ * for the next. */
 SMI_API smi_status smi_close_recv(smi_rx *rx);
 /* Always declines the channel, even one that is still to come, and does not wait: posted buffers
  * are given back as they are. */
@@ -267,7 +269,8 @@ SMI_API smi_status smi_consume(smi_rx *rx, size_t n);
  * A receive that ends early may have written to `items`, and leaves the whole message for the next.
  * A send that ends early goes on where it stopped if it is repeated with the same items. Otherwise
  * the message is withdrawn: smi_recv() passes over it if it fits, and an end gets SMI_ERR_CLOSED
- * within it. */
+ * within it. An interrupted smi_recv() with no memory to keep what has come declines the message,
+ * and gives SMI_ERR_CLOSED. */
 
 SMI_API smi_status smi_send(smi_comm *comm, int dest, int port, smi_type type, const void *items,
                             size_t n);
@@ -350,8 +353,9 @@ SMI_API smi_status smi_open_gather(smi_comm *comm, int root, int port, smi_type 
  *
  * After a timeout, an interrupt or SMI_ERR_NO_MEMORY the call is suspended. Repeat it, timed or
  * not, with its buffers as they are, and it goes on. Another collective on the communicator fails
- * it for the other ranks instead. So does waiting more than a second to repeat it, unless it timed
- * out. */
+ * it for the other ranks instead. So may waiting more than a second to repeat it, unless it timed
+ * out. A repeat that comes too late, or has other buffers or data, breaks the communicator: it and
+ * all later ones of these calls give SMI_ERR_CLOSED. See docs/timeouts.md. */
 
 SMI_API smi_status smi_barrier(smi_comm *comm);
 SMI_API smi_status smi_bcast(smi_comm *comm, int root, smi_type type, void *items, size_t n);
