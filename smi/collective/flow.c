@@ -55,6 +55,10 @@ static bool heed(struct flow *flow, struct stage *stage, struct leg *leg, smi_st
     if (suspends(flow, status))
         return false;
     if (status > SMI_AGAIN) {
+        /* The peer may hear nothing of this, and a later stage would wait for its answer. */
+        if ((status == SMI_ERR_NO_MEMORY || status == SMI_ERR_SYSTEM) &&
+            stage + 1 < flow->plan.stages + flow->plan.stage_count)
+            flow_fail(flow, status);
         flow_protest(flow, stage, status);
         leg_close_out(leg, cause_of(status));
         flow->moved = true;

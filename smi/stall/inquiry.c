@@ -214,8 +214,11 @@ static smi_status judge_whole_buffers(struct group *group, const struct inquiry 
     uint64_t finished = LOAD_ACQUIRE(&sequence->finished);
     if (finished == UINT64_MAX)
         return fail(SMI_ERR_CLOSED, "rank %d has broken the communicator", world->comm.rank);
-    if (inquiry->serial < finished && inquiry->serial + 1 == atomic_load(&sequence->excused))
-        return failed_here(atomic_load(&sequence->cause));
+    uint64_t excused = atomic_load(&sequence->excused);
+    enum cause cause = atomic_load(&sequence->cause);
+    if (inquiry->serial < finished &&
+        (inquiry->serial + 1 == excused || (inquiry->serial < excused && cause == CAUSE_LOST)))
+        return failed_here(cause);
     if (inquiry->serial < finished)
         return fail(SMI_ERR_MISMATCH, "rank %d has gone on without a part in this rank's %s",
                     world->comm.rank, describe(inquiry->signature).text);

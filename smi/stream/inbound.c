@@ -79,12 +79,11 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
         /* [gone] One more look finds whatever the peer sent before it went, or answered. */
         gone = life_ended(stream->end.peer_life);
         error = in->unattended ? NULL : LOAD_ACQUIRE(&stream->pending_error);
-        if (LIKELY(!gone && !error)) {
-            if (!arm || armed || !stream->link)
-                return SMI_AGAIN;
+        if (LIKELY(!gone && !error) && (!arm || armed || !stream->link))
+            return SMI_AGAIN;
+        if (!gone && stream->link) /* only an armed link is sure to show it */
             stream->link->ops->arm(stream->link, stream->end.ticket);
-            armed = true;
-        }
+        armed = true;
     }
 }
 

@@ -152,9 +152,7 @@ smi_status outbound_renew(struct smi_tx *tx, size_t need, size_t marks)
             return status;
         /* One more look finds whatever the peer did before it answered. */
         error = LOAD_ACQUIRE(&stream->pending_error);
-        if (UNLIKELY(error))
-            continue;
-        if (!stream->end.arming || armed)
+        if (LIKELY(!error) && (!stream->end.arming || armed))
             return SMI_AGAIN;
         stream->link->ops->arm(stream->link, stream->end.ticket);
         armed = true;

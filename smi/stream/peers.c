@@ -14,7 +14,11 @@ smi_status peer_watch(struct world *world, int rank)
 
 struct board_life *peer_life(struct world *world, int rank)
 {
+    /* A rank has left once it exits, but not for those of its own threads that still wait. */
+    static struct board_life own_life = {.state = RANK_PRESENT};
     struct hub *hub = &world->hub;
+    if (rank == world->comm.rank && !peer_is_far(world, rank))
+        return &own_life;
     if (peer_is_far(world, rank))
         return net_life(hub->net, rank);
     life_depend(hub->board, hub->rank, hub_place(hub, rank));

@@ -79,8 +79,11 @@ static void two_roots_fail_the_next_call_that_reads_and_shift_nothing(smi_comm *
     word = rank ? 0 : 2;
     SAYS(smi_bcast(world, 0, SMI_UINT64, &word, 1), rank ? SMI_ERR_MISMATCH : SMI_OK,
          rank ? "rank 0 had bcast of 1 x SMI_UINT64 with root 0" : NULL);
+    if (rank == 0) /* or rank 1 might see the refusal of its part */
+        await_flag(0);
     SAYS(smi_reduce(world, 0, SMI_UINT64, SMI_OP_SUM, &word, &word, 1),
          rank ? SMI_OK : SMI_ERR_MISMATCH, rank ? NULL : "with root 1");
+    set_flag(0);
     word = rank ? 0 : 5;
     OK(smi_bcast(world, 0, SMI_UINT64, &word, 1));
     EQUAL(word, 5);

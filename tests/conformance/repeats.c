@@ -166,23 +166,24 @@ static void an_interrupted_send_goes_on_where_it_stopped(smi_comm *world)
 /* One byte changes, in the part that has gone. That part is short, and then long. */
 static void a_send_that_is_not_repeated_is_withdrawn(smi_comm *world)
 {
-    unsigned char *buffer = rank ? poisoned(LARGE) : payload(LARGE, 1);
+    size_t bytes = 2 * LARGE;
+    unsigned char *buffer = rank ? NULL : payload(bytes, 1);
     smi_options options = options_of(6 * MIB, 0);
     smi_tx *tx;
     for (int round = 0; round < 2; round++) {
         if (rank == 1) {
             await_flag(round);
-            recv_payload(world, 0, 0, LARGE, 1);
+            recv_payload(world, 0, 0, bytes, 1);
             meet();
             if (round == 0)
                 recv_payload(world, 0, 0, 0, 0);
             continue;
         }
         buffer[round ? MIB : 100] ^= 1;
-        GIVES(smi_send_timed(world, 1, 0, SMI_UINT8, buffer, LARGE, 0), SMI_ERR_TIMEOUT);
+        GIVES(smi_send_timed(world, 1, 0, SMI_UINT8, buffer, bytes, 0), SMI_ERR_TIMEOUT);
         buffer[round ? MIB : 100] ^= 1;
         set_flag(round);
-        OK(smi_send(world, 1, 0, SMI_UINT8, buffer, LARGE));
+        OK(smi_send(world, 1, 0, SMI_UINT8, buffer, bytes));
         meet();
         if (round == 0) {
             OK(smi_open_send(world, 1, 0, SMI_UINT8, 0, &options, &tx));

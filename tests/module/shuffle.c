@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <sys/syscall.h> /* sendto() and recv() would be cancellation points */
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -54,8 +55,8 @@ static uint64_t roll(struct shuffle *self, uint64_t bound)
 static bool try_to_send(struct shuffle *self, struct parcel *parcel)
 {
     const struct address *to = &parcel->line.address;
-    bool sent = sendto(self->socket, parcel->wire, parcel->bytes, 0, (const void *)&to->name,
-                       to->length) >= 0;
+    bool sent = syscall(SYS_sendto, self->socket, parcel->wire, parcel->bytes, 0, &to->name,
+                        to->length) >= 0;
     if (!sent && errno == EAGAIN)
         return false;
     if (!sent)
@@ -64,7 +65,7 @@ static bool try_to_send(struct shuffle *self, struct parcel *parcel)
         self->events->done(self->events->context, parcel->cookie, NULL);
     parcel->wire[1 + roll(self, TOKEN_BYTES)] ^= 1;
     if (!roll(self, 16))
-        sendto(self->socket, parcel->wire, parcel->bytes, 0, (const void *)&to->name, to->length);
+        syscall(SYS_sendto, self->socket, parcel->wire, parcel->bytes, 0, &to->name, to->length);
     free(parcel);
     return true;
 }
@@ -85,8 +86,9 @@ static bool progress(void *state)
     struct shuffle *self = state;
     unsigned char wire[1 + SMI_CARRIER_HEADER_BYTES + MOST_BYTES];
     bool busy = send_some(self);
-    for (ssize_t bytes, turns = 0;
-         turns < 32 && (bytes = recv(self->socket, wire, sizeof wire, 0)) > 0; turns++) {
+    for (ssize_t bytes, turns = 0; turns < 32 && (bytes = syscall(SYS_recvfrom, self->socket, wire,
+                                                                  sizeof wire, 0, NULL, NULL)) > 0;
+         turns++) {
         self->events->received(self->events->context, wire + 1, *wire, wire + 1 + *wire,
                                (size_t)bytes - 1 - *wire);
         busy = true;

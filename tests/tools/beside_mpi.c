@@ -3,17 +3,38 @@
 
 #include <stdio.h>
 
-int main(void)
+#define LARGE (4 << 20)
+
+/* The sender's MPI has to make progress while it waits in the barrier. */
+static smi_status barrier_over_a_pending_send(smi_comm *world, MPI_Comm half)
+{
+    static char buffer[LARGE];
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (smi_rank(world) == 0)
+        MPI_Isend(buffer, LARGE, MPI_CHAR, 1, 0, half, &request);
+    else
+        MPI_Recv(buffer, LARGE, MPI_CHAR, 0, 0, half, MPI_STATUS_IGNORE);
+    smi_status status = smi_barrier(world);
+    MPI_Wait(&request, MPI_STATUS_IGNORE); /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker) */
+    return status;
+}
+
+/* With an argument, the ranks of each half wait for each other. */
+int main(int argc, char **argv)
 {
     int mpi_rank;
     MPI_Comm half;
     smi_comm *world;
     smi_tx *tx = NULL;
     int item = 0;
-    MPI_Init(NULL, NULL);
+    MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &mpi_rank);
     MPI_Comm_split(MPI_COMM_WORLD, mpi_rank % 2, -mpi_rank, &half);
     smi_status status = smi_init_mpi(half, &world);
+    if (!status && argc > 1)
+        status = smi_recv(world, !smi_rank(world), 7, SMI_INT8, NULL, 0, NULL);
+    if (!status)
+        status = barrier_over_a_pending_send(world, half);
     if (!status && smi_rank(world) == 0)
         status = smi_open_send(world, 1, 0, SMI_INT32, SMI_UNBOUNDED, NULL, &tx);
     for (int i = 0; tx && !status && i < 100; i++)

@@ -77,6 +77,18 @@ class ThreeHosts(Cluster):
         self.assert_failed(output, 0, "all 3 other ranks have gone")
         self.assertEqual(output.count("done"), 3)
 
+    def test_a_deadlock_is_reported_on_one_host_and_across_them_and_beside_mpi(self):
+        for slots, program, wanted in [
+            ((3,), "actor circle", "rank 2 waits to receive from rank 1 on port 12"),
+            ((2, 1, 1), "actor circle", "rank 3 waits to receive from rank 2 on port 13"),
+            ((1, 2, 1), "beside-mpi stuck", "rank 1 waits to receive from rank 0 on port 7"),
+        ]:
+            job = self.launch(slots, program)
+            eventually(lambda wanted=wanted: wanted in self.said())
+            self.assertIn("smi: deadlock", self.said())
+            self.end_processes()
+            job.wait()
+
     def test_a_killed_rank_is_named_to_all(self):
         for in_touch in 0, 1:
             output = self.job((2, 2, 1), f"traveller killed {in_touch}", RECOVERY)

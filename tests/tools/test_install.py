@@ -42,6 +42,14 @@ class Installed(Case):
                     printed = self.call(f"{self.smirun} {arguments}", **self.settings).stdout
                     self.assertEqual(sorted(printed.splitlines()), sorted(output.splitlines()))
 
+    def test_the_readmes_program_is_right_on_3_ranks_and_fails_on_1(self):
+        code = re.search(r"(?s)```c\n(.*?)```", (SOURCE / "README.md").read_text())[1]
+        (self.folder / "sum.c").write_text(code)
+        self.compile("cc -std=c11 sum.c -o sum")
+        printed = self.call(f"{self.smirun} -n 3 ./sum", **self.settings).stdout
+        self.assertEqual(printed, "500000500000\n")
+        self.refused(f"{self.smirun} -n 1 ./sum", 1, "rank 1", **self.settings)
+
     def write_project(self, language, name):
         """The README's program, with the manual's build file."""
         for page, kind, file in [

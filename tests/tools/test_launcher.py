@@ -135,5 +135,4 @@ class Deadlocks(Case):
     def test_ranks_that_disagree_on_a_root_are_reported(self):
         report = self.call("smirun --end-on-deadlock -n 2 actor roots", 125).stderr
         self.assertIn("rank 1 waits to pop in the collective on port 6", report)
-        report = self.call("smirun --end-on-deadlock -n 2 actor roots 1", 125).stderr
-        self.assertIn("rank 1 waits to receive from rank 0 in a collective", report)
+        self.assertIn("with root 1", self.call("smirun -n 2 actor roots 1", 1).stderr)

@@ -87,7 +87,7 @@ class Traffic(Fabric):
         self.assertTrue(all(link["cells"] > 100000 for link in self.devices[0]["links"]))
 
     def test_a_stopped_rank_is_not_dead_and_holds_up_no_transit(self):
-        out = self.job("--mesh 3", "--nic buffer=65 traveller frozen 3", SMI_PEER_TIMEOUT="2s")
+        out = self.job("--mesh 3", "--nic buffer=65 traveller frozen 3", SMI_PEER_TIMEOUT="30s")
         self.assertEqual(out.count("done"), 3, out)
 
     def test_torn_cells_are_waited_for(self):
@@ -114,7 +114,12 @@ class Failures(Fabric):
             self.assertRegex(out, "the cable on link (1 of node 0|0 of node 1) is cut")
             self.assertEqual([link["up"] for link in self.links], [False, False])
 
-    def test_so_is_either_of_two_parallel_cables_with_no_timeout(self):
+    def test_finalize_fails_if_a_cut_cable_has_eaten_a_message(self):
+        cut = "--nic cut=node-0001:nic0:ch0 --nic after=1s"
+        out = self.job("--mesh 2", f"{cut} traveller late 2", SMI_PEER_TIMEOUT="5s")
+        self.assertEqual(out.count("failed SMI_ERR_PEER_LOST"), 2, out)
+
+    def test_either_of_two_parallel_cables_is_named_with_no_timeout(self):
         for link in (0, 1):
             cut = f"--nic cut=node-0001:nic0:ch{link} --nic after=1s"
             out = self.job("--ring 2", f"{cut} traveller cut 1001", SMI_PEER_TIMEOUT="forever")

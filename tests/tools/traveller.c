@@ -275,6 +275,15 @@ static void frozen(void)
     check(smi_recv(world, 1, 0, SMI_UINT64, words, 1, NULL));
 }
 
+/* Rank 0 sends one word after `number` seconds, and only finalizes. */
+static void late(void)
+{
+    check(smi_barrier(world));
+    sleep(rank ? 0 : (unsigned)number);
+    check(rank ? smi_recv(world, 0, 0, SMI_UINT64, words, 1, NULL)
+               : smi_send(world, 1, 0, SMI_UINT64, words, 1));
+}
+
 /* While the world is still there. */
 static void show(const char *path)
 {
@@ -291,9 +300,9 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*play)(void);
-    } parts[] = {{"ring", ring},     {"bcast", bcast},   {"leave", leave},    {"absent", absent},
-                 {"killed", killed}, {"cut", cut},       {"slow", slow},      {"crowd", crowd},
-                 {"ports", ports},   {"frozen", frozen}, {"barrier", barrier}};
+    } parts[] = {{"ring", ring},     {"bcast", bcast},   {"leave", leave},     {"absent", absent},
+                 {"killed", killed}, {"cut", cut},       {"slow", slow},       {"crowd", crowd},
+                 {"ports", ports},   {"frozen", frozen}, {"barrier", barrier}, {"late", late}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     check(smi_init(&world));
     rank = smi_rank(world);

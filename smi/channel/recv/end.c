@@ -1,6 +1,8 @@
 /* A receiving end's steps, and its work in the background. */
 #include "channel/recv/end.h"
 
+#include "stream/peers.h"
+
 static smi_status collective_mismatch(struct smi_rx *rx, struct wire_header theirs)
 {
     struct stream *stream = &rx->stream;
@@ -9,6 +11,10 @@ static smi_status collective_mismatch(struct smi_rx *rx, struct wire_header thei
     if (stamp_after(theirs.stamp, stream->stamp)) {
         inbound_hold(rx);
         rx->source = NULL;
+        /* Its link may have had no room for the news that this collective failed. */
+        if (peer_last_loss(stream->world, stream->end.peer) >= 0 ||
+            theirs.stamp == failure_stamp(theirs.stamp, CAUSE_LOST))
+            return stream_cut_short(stream, CAUSE_LOST);
         return fail(SMI_ERR_MISMATCH, "rank %d has gone on without a part in this rank's %s",
                     stream->end.peer, ours.text);
     }

@@ -155,8 +155,9 @@ smi_status recv_check_unread(smi_comm *comm, int source, int port, uint64_t excu
     stream->stamp = make_stamp(made, KIND_FAILURE, 0, 0);
     rx->excused = excused;
     rx->unattended = true;
+    stream->end.arming = true; /* so that the look misses nothing */
     smi_status status = next_channel(rx);
-    rx->unattended = false;
+    rx->unattended = stream->end.arming = false;
     if (!status)
         inbound_hold(rx);
     end_leave(&stream->end);
