@@ -54,6 +54,7 @@ uct_sources = files(
   'uct_plugin/endpoint.c',
   'uct_plugin/far.c',
   'uct_plugin/iface.c',
+  'uct_plugin/near/forks.c',
   'uct_plugin/near/inlet.c',
   'uct_plugin/near/outlet.c',
   'uct_plugin/near/path.c',

@@ -23,6 +23,7 @@
 /* After a failure the other ranks have a moment to say what they saw, and after SIGTERM a while. */
 #define FAREWELL_NS (250 * MILLISECOND_NS)
 #define GRACE_NS (3 * SECOND_NS)
+#define SHUTDOWN_NS (30 * SECOND_NS) /* for ranks that deliver what they have pushed */
 /* A rank that is lost may take this long to finish dying. */
 #define BLAME_NS SECOND_NS
 #define NEVER UINT64_MAX
@@ -62,6 +63,14 @@ static void end_job(struct job *job, int status, int signal)
     job->kill_ns = signal == SIGKILL ? NEVER : min_u64(job->kill_ns, clock_ns() + GRACE_NS);
     signal_ranks(job, signal);
     signal_ranks(job, SIGCONT);
+}
+
+static void pass_on_request_to_end(struct job *job, int signal)
+{
+    bool is_first = !job->ending;
+    end_job(job, EXIT_SIGNAL + signal, signal);
+    if (is_first)
+        job->kill_ns = clock_ns() + SHUTDOWN_NS;
 }
 
 /* ---- Failures ---- */
@@ -147,7 +156,7 @@ static void obey(struct job *job, int control)
     if (signal == SIGUSR1 || signal == SIGUSR2 || signal == SIGSTOP || signal == SIGCONT)
         signal_ranks(job, signal);
     else if (signal != SIGINT)
-        end_job(job, EXIT_SIGNAL + signal, signal);
+        pass_on_request_to_end(job, signal);
     else if (job->interrupted)
         end_job(job, EXIT_SIGNAL + SIGINT, SIGKILL);
     else
@@ -172,8 +181,10 @@ static void keep_time(struct job *job, uint64_t now)
     }
     if (now >= job->terminate_ns)
         end_job(job, 0, SIGTERM);
-    if (now >= job->kill_ns)
+    if (now >= job->kill_ns && job->running) {
+        fprintf(stderr, "smirun: not every rank has ended in time; killing the rest\n");
         end_job(job, 0, SIGKILL);
+    }
     if (now >= job->inspect_ns) {
         job->inspect_ns = now + INSPECT_NS;
         if (!job->ending && worlds_inspect(&job->worlds, now) && job->plan->end_on_deadlock)

@@ -133,8 +133,8 @@ SMI_API smi_status smi_init_with(int rank, int size, smi_allgather_fn *allgather
  * gone after any status but SMI_ERR_BUSY. exit() delivers likewise, and reports on stderr. */
 SMI_API smi_status smi_finalize(smi_comm *world);
 
-/* Has every thread that waits in this world call `callback` between naps, so that another library
- * can make progress. It must not call SMI. A world has one at most, and a second gives
+/* Has every thread that waits or polls in this world call `callback` now and then, so that another
+ * library can make progress. It must not call SMI. A world has one at most, and a second gives
  * SMI_ERR_BUSY; <smi/mpi.h> sets it. */
 typedef void smi_wait_fn(void *context);
 SMI_API smi_status smi_on_wait(smi_comm *world, smi_wait_fn *callback, void *context);

@@ -2,7 +2,8 @@
  *
  * A transport provides links, direct copies, or both; or else it is a carrier. It knows nothing of
  * types or counts. A module exports `smi_transport_module`, is named in SMI_MODULES, and reaches
- * the core only through struct smi_host, so it need not link against the library.
+ * the core only through struct smi_host, so it need not link against the library. None of its
+ * functions but start and stop may be a cancellation point.
  */
 #ifndef SMI_TRANSPORT_H
 #define SMI_TRANSPORT_H

@@ -139,6 +139,7 @@ void list_one_end(void *subject, end_visitor *visit, void *context)
 
 void inquire_if_due(struct stream *stream)
 {
+    wait_run_callback(stream->end.hub);
     uint64_t now = clock_ns();
     uint64_t due = LOAD_RELAXED(&stream->inquiry_ns);
     if (!due) /* a single miss is no reason to ask */

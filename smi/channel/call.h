@@ -157,12 +157,14 @@ void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_n
 /* For calls that are over before a wait's first sweep, but may be repeated for ever. */
 void inquire_if_due(struct stream *stream);
 
-/* A program that only polls must also learn that a peer has freed its communicator, or has left a
- * collective. Neither can happen to a channel of the world, and a flow's legs have other ways. */
+/* A program that only polls must also learn that a peer is silent, has freed its communicator or
+ * has left a collective. Only the first can happen to a channel of the world, which can therefore
+ * read the clock rarely. A flow's legs have other ways. */
 ALWAYS_INLINE void note_vain_try(struct stream *stream)
 {
     stream->waited_in_vain = true;
-    if (UNLIKELY(stream_context(stream)) && (!stream->end.lane || stream->driver))
+    if (UNLIKELY(stream_context(stream) || ++stream->vain_tries % 32 == 0) &&
+        (!stream->end.lane || stream->driver))
         inquire_if_due(stream);
 }
 

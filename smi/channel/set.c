@@ -168,6 +168,7 @@ static void list_members(void *subject, end_visitor *visit, void *context)
 static void sweep_if_due(smi_set *set)
 {
     struct hub *hub = &set->world->hub;
+    wait_run_callback(hub);
     uint64_t now = clock_ns();
     if (now < set->sweep_ns)
         return;

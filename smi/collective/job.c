@@ -4,7 +4,8 @@
 
 /* The time in which a call that was interrupted, or lacked memory, is sure to be resumable. */
 #define GRACE_NS SECOND_NS
-/* A timed call may be repeated very often, so only samples of its larger buffers are compared. */
+/* A call that polls is repeated very often. So if its timeout is shorter than a pass over its
+ * buffers, at a nanosecond a byte, only its first repeat compares more than samples. */
 #define SAMPLES ((size_t)1024)
 #define SAMPLE_BYTES 256
 
@@ -55,14 +56,15 @@ static void take_digests(const struct call *call, struct sizes sizes, bool whole
 }
 
 smi_status job_suspend(struct group *group, const struct call *call, algorithm *run,
-                       struct sizes sizes, smi_status status)
+                       struct sizes sizes, smi_status status, uint64_t timeout_ns)
 {
     struct sequence *sequence = &group->sequence;
+    sequence->compares_whole =
+        status != SMI_ERR_TIMEOUT || !sequence->state || timeout_ns >= sizes.in + sizes.out;
     sequence->state = SEQUENCE_SUSPENDED;
     sequence->run = run;
     sequence->in = call->in;
     sequence->out = call->out;
-    sequence->compares_whole = status != SMI_ERR_TIMEOUT;
     take_digests(call, sizes, sequence->compares_whole, sequence->digests);
     if (sequence->job)
         sequence->job->round.flow.suspended_by = SMI_OK;

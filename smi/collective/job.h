@@ -50,7 +50,7 @@ smi_status job_meet_earlier(smi_comm *comm, const struct call *call, struct sign
                             struct sizes sizes);
 smi_status job_allocate(struct group *group);
 smi_status job_suspend(struct group *group, const struct call *call, algorithm *run,
-                       struct sizes sizes, smi_status status);
+                       struct sizes sizes, smi_status status, uint64_t timeout_ns);
 smi_status job_fail(struct group *group, bool is_origin);
 /* Fails a suspended call, if there is one, for the other ranks. */
 void job_give_up(struct group *group);
@@ -117,14 +117,14 @@ ALWAYS_INLINE smi_status job_run(smi_comm *comm, const struct call *call, const 
     if (LIKELY(!sequence->state))
         job_announce(sequence, signature);
     if (UNLIKELY(!sequence->job) && (status = job_allocate(group)))
-        return job_suspend(group, call, run, sizes, status);
+        return job_suspend(group, call, run, sizes, status, timeout_ns);
     if (LIKELY(!sequence->has_started))
         job_start(comm, call, order, sizes);
     struct job *job = sequence->job;
     job->round.deadline_ns =
         timeout_ns == SMI_FOREVER ? SMI_FOREVER : deadline_after(clock_ns(), timeout_ns);
     if (UNLIKELY(!run(job)))
-        return job_suspend(group, call, run, sizes, job->round.flow.suspended_by);
+        return job_suspend(group, call, run, sizes, job->round.flow.suspended_by, timeout_ns);
     if (UNLIKELY(job->outcome.failure || job->outcome.protest) &&
         (status = job_fail(group, call->is_origin)))
         return status;

@@ -352,8 +352,6 @@ static bool take_link(struct net *net, struct peer *peer, const struct packet *p
     memcpy(&letter, payload, sizeof letter);
     if (letter.source != packet->source || !letter_is_sound(&letter, net->size))
         return false;
-    if (net->leaving)
-        return true;
     struct net_link *self = create(net, peer, TIE_READER, packet->id, packet->value);
     peer->lacks_link = !self;
     if (!self)

@@ -64,16 +64,23 @@ static void sweep(struct wait *wait, uint64_t now)
     hub->on_delay(hub, wait->list_ends, wait->subject, endless ? now - wait->moved_ns : 0);
 }
 
+bool wait_run_callback(struct hub *hub)
+{
+    smi_wait_fn *callback = LOAD_ACQUIRE(&hub->on_wait);
+    if (!callback)
+        return false;
+    DEFER_CANCELLATION;
+    callback(hub->on_wait_context);
+    return true;
+}
+
 /* Runs the program's callback, if there is one, and returns when it is next due. */
 static uint64_t call_back(struct wait *wait)
 {
-    smi_wait_fn *callback = LOAD_ACQUIRE(&wait->hub->on_wait);
-    if (!callback)
+    if (!wait_run_callback(wait->hub)) /* after a sleep, even an idle call is slow */
         return UINT64_MAX;
-    DEFER_CANCELLATION;
-    callback(wait->hub->on_wait_context); /* after a sleep, even an idle call is slow */
     uint64_t before = clock_ns();
-    callback(wait->hub->on_wait_context);
+    wait_run_callback(wait->hub);
     uint64_t now = clock_ns();
     if (now - before >= BUSY_CALLBACK_NS)
         wait->called_back_ns = now - (now - wait->called_back_ns) / 2;
@@ -156,6 +163,7 @@ smi_status wait_pause_slow(struct wait *wait)
         if (wait->deadline_ns == 0)
             return SMI_ERR_TIMEOUT;
         life_sweep(hub->board, hub->socket);
+        wait_run_callback(hub); /* a loop of short waits never sleeps */
         wait->deadline_ns = 0;
         wait->arming = false;
         wait->polls = POLLS_PER_CHECK;

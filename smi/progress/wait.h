@@ -47,6 +47,7 @@ struct wait {
 smi_status wait_pause_slow(struct wait *wait);
 void wait_moved_slow(struct wait *wait);
 void wait_end_slow(struct wait *wait);
+bool wait_run_callback(struct hub *hub); /* that of smi_on_wait; false if there is none */
 
 ALWAYS_INLINE void wait_begin(struct wait *wait, struct hub *hub, uint32_t mask,
                               uint64_t timeout_ns, wait_lister *list_ends, void *subject)

@@ -46,7 +46,7 @@ struct listing {
 static void post_error(struct stream *stream, int rank, smi_status status, const char *why)
 {
     struct stream *source =
-        stream->end.peer == SMI_ANY_SOURCE
+        stream->end.peer == SMI_ANY_SOURCE && rank != SMI_ANY_SOURCE
             ? table_find(&stream->world->table,
                          stream_key(stream_context(stream), rank, stream->end.port, false))
             : NULL;
@@ -55,32 +55,73 @@ static void post_error(struct stream *stream, int rank, smi_status status, const
         stream_post_error(source, 0, status, why);
 }
 
-/* Returns whether the rank can be expected to answer. */
-static bool check_contact(struct stream *stream, int rank, bool is_only_hope, uint64_t now_ns)
+static void post_silence(struct stream *stream, int rank)
 {
     struct world *world = stream->world;
     char why[128];
+    snprintf(why, sizeof why, "rank %d has been silent for %.3g s (SMI_PEER_TIMEOUT)", rank,
+             (double)world->stalls->peer_timeout_ns / 1e9);
+    life_note_loss(world->hub.slot, rank);
+    post_error(stream, rank, SMI_ERR_PEER_LOST, why);
+}
+
+static bool check_starvation(struct stream *stream, int rank)
+{
+    struct net *net = stream->world->hub.net;
+    if (!net || !net_is_starved(net, rank))
+        return true;
+    post_error(stream, rank, SMI_ERR_NO_MEMORY,
+               "this rank lacks the memory or descriptors (see ulimit -n) for a connection "
+               "or a link");
+    return false;
+}
+
+static bool has_ended_here(const struct hub *hub, int rank)
+{
+    return life_ended(&hub->board->lives[hub_place(hub, rank)]);
+}
+
+/* Returns whether the rank can be expected to answer. */
+static bool check_contact(struct stream *stream, int rank, uint64_t now_ns)
+{
+    struct world *world = stream->world;
     if (rank == world->comm.rank)
         return true;
-    if (world->hub.net && (!is_only_hope || peer_is_far(world, rank)) &&
-        net_is_starved(world->hub.net, is_only_hope ? rank : SMI_ANY_SOURCE)) {
-        post_error(stream, rank, SMI_ERR_NO_MEMORY,
-                   "this rank lacks the memory or descriptors (see ulimit -n) for a connection "
-                   "or a link");
-        return false;
-    }
     if (peer_is_far(world, rank))
-        return true;
-    if (life_ended(&world->hub.board->lives[hub_place(&world->hub, rank)]))
+        return check_starvation(stream, rank);
+    if (has_ended_here(&world->hub, rank))
         return false;
     uint64_t silent_ns = silence_of(world, rank, now_ns);
-    if (is_only_hope && silent_ns >= world->stalls->peer_timeout_ns) {
-        snprintf(why, sizeof why, "rank %d has been silent for %.3g s (SMI_PEER_TIMEOUT)", rank,
-                 (double)world->stalls->peer_timeout_ns / 1e9);
-        life_note_loss(world->hub.slot, rank);
-        post_error(stream, rank, SMI_ERR_PEER_LOST, why);
-    }
+    if (silent_ns >= world->stalls->peer_timeout_ns)
+        post_silence(stream, rank);
     return silent_ns < UNANSWERED_NS;
+}
+
+/* Silence fails an any-source end that has met no channel only if no other rank could send. */
+static void check_all_contacts(struct smi_rx *gate, uint64_t now_ns)
+{
+    const struct smi_comm *comm = gate->comm;
+    struct world *world = comm->world;
+    int silent = -1;
+    bool has_hope = false;
+    if (comm->size == 1 || !check_starvation(&gate->stream, SMI_ANY_SOURCE))
+        return;
+    for (int i = 0; i < comm->size; i++) {
+        int rank = world_rank_of(comm, i);
+        if (i == comm->rank || peer_is_far(world, rank) || has_ended_here(&world->hub, rank))
+            continue;
+        if (silence_of(world, rank, now_ns) < world->stalls->peer_timeout_ns)
+            has_hope = true;
+        else
+            silent = rank;
+    }
+    for (int i = 0; i < comm->size && silent >= 0 && !has_hope; i++) {
+        int rank = world_rank_of(comm, i);
+        has_hope = i != comm->rank && peer_is_far(world, rank) &&
+                   (peer_watch(world, rank) || !life_ended(peer_life(world, rank)));
+    }
+    if (silent >= 0 && !has_hope)
+        post_silence(&gate->stream, silent);
 }
 
 static void send_inquiry(struct stream *stream)
@@ -106,10 +147,12 @@ static void ask_about(struct end *end, void *context)
         return;
     uint64_t interval_ns = end->lane ? FIRST_SWEEP_NS : listing->world->stalls->probe_interval_ns;
     STORE_RELAXED(&stream->inquiry_ns, listing->now_ns + interval_ns / 8 * 7 + spacing_ns);
-    if (end->peer == SMI_ANY_SOURCE)
-        check_contact(stream, LOAD_RELAXED(&((struct smi_rx *)end)->awaited),
-                      LOAD_RELAXED(&((struct smi_rx *)end)->awaits_only_that), listing->now_ns);
-    else if (check_contact(stream, end->peer, true, listing->now_ns) && stream_context(stream))
+    int rank =
+        end->peer == SMI_ANY_SOURCE ? LOAD_RELAXED(&((struct smi_rx *)end)->awaited) : end->peer;
+    if (rank == SMI_ANY_SOURCE)
+        check_all_contacts((struct smi_rx *)end, listing->now_ns);
+    else if (check_contact(stream, rank, listing->now_ns) && rank == end->peer &&
+             stream_context(stream))
         send_inquiry(stream);
 }
 

@@ -58,20 +58,29 @@ static bool all_others_gone(struct smi_rx *gate)
             peer_watch(comm->world, world_rank_of(comm, (comm->rank + ahead + 1) % comm->size));
         gate->last_witness = peer_life(comm->world, next);
         gate->witnesses++;
-        gate->witness = next;
     }
     return false;
 }
 
-/* The silence of one rank fails the end only if no other could send. */
 static smi_status note_miss(struct smi_rx *gate)
 {
-    bool is_last = gate->witnesses == gate->comm->size - 1;
     struct pending_error *error = LOAD_ACQUIRE(&gate->stream.pending_error);
-    STORE_RELAXED(&gate->awaited, gate->witnesses ? gate->witness : gate->stream.world->comm.rank);
-    STORE_RELAXED(&gate->awaits_only_that, is_last);
-    smi_status status = UNLIKELY(error) ? stream_take_error(&gate->stream, error) : SMI_AGAIN;
-    return status == SMI_ERR_PEER_LOST && !is_last ? SMI_AGAIN : status;
+    STORE_RELAXED(&gate->awaited, SMI_ANY_SOURCE);
+    return UNLIKELY(error) ? stream_take_error(&gate->stream, error) : SMI_AGAIN;
+}
+
+/* Names one that did not just leave, if there is one. */
+static COLD smi_status explain_solitude(const struct smi_comm *comm)
+{
+    const char *fate = "has left";
+    int gone = 0;
+    for (int i = 1; i < comm->size && !strcmp(fate, "has left"); i++)
+        fate = peer_fate(comm->world, gone = world_rank_of(comm, (comm->rank + i) % comm->size));
+    life_note_loss(comm->world->hub.slot, gone);
+    if (comm->size == 2)
+        return fail(SMI_ERR_PEER_LOST, "rank %d, the only other one, has gone: it %s", gone, fate);
+    return fail(SMI_ERR_PEER_LOST, "all %d other ranks have gone; rank %d %s", comm->size - 1, gone,
+                fate);
 }
 
 smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source)
@@ -85,7 +94,6 @@ smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source
         *source = (struct smi_rx *)CONTAINER_OF(member, struct end, user);
         STORE_RELAXED(&(*source)->stream.used, true);
         STORE_RELAXED(&gate->awaited, (*source)->stream.end.peer);
-        STORE_RELAXED(&gate->awaits_only_that, true);
         if (UNLIKELY(LOAD_RELAXED(&gate->stream.pending_error))) /* this channel disproves it */
             reserve_free(atomic_exchange(&gate->stream.pending_error, NULL));
         return gate->probed;
@@ -94,11 +102,5 @@ smi_status any_source_next(struct smi_rx *gate, bool arm, struct smi_rx **source
         arm || alone || LOAD_RELAXED(&world->hub.mail_is_stuck) ? mail_failure(world) : SMI_OK;
     if (status)
         return status;
-    if (!alone)
-        return note_miss(gate);
-    int gone = world_rank_of(gate->comm, !gate->comm->rank);
-    life_note_loss(world->hub.slot, gone);
-    if (gate->comm->size == 2)
-        return fail(SMI_ERR_PEER_LOST, "rank %d, the only other one, has gone", gone);
-    return fail(SMI_ERR_PEER_LOST, "all %d other ranks have gone", gate->comm->size - 1);
+    return alone ? explain_solitude(gate->comm) : note_miss(gate);
 }

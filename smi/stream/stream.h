@@ -147,6 +147,7 @@ struct stream {
     struct world *world;
     struct smi_link *link;
     bool far;              /* the net leads to its peer */
+    uint8_t vain_tries;    /* it wraps */
     bool waited_in_vain;   /* a call on the open end has timed out, or the like */
     uint32_t peer_context; /* once an end has been open on it */
     _Atomic(struct pending_error *) pending_error; /* or NULL; whoever exchanges it frees it */
@@ -274,9 +275,7 @@ struct smi_rx {
     struct smi_comm *comm;           /* while it is open */
     int witnesses;                   /* of its ranks that have been watched, from the next one on */
     struct board_life *last_witness; /* those before it have gone */
-    int witness;                     /* that rank */
-    _Atomic int awaited;             /* the same, or the one whose channel it has met */
-    _Atomic bool awaits_only_that;
+    _Atomic int awaited;             /* the rank whose channel it has met, or SMI_ANY_SOURCE */
 };
 
 static inline size_t stream_item_size(const struct stream *stream)

@@ -103,6 +103,19 @@ static void two_roots_fail_a_free_or_finalize_if_no_call_reads(smi_comm *world)
     SAYS(leave(world), SMI_ERR_MISMATCH, "the ranks disagreed");
 }
 
+static void two_roots_that_leave_at_once_never_both_succeed(smi_comm *world)
+{
+    for (uint64_t round = 1; round <= 10; round++) {
+        OK(smi_join(job_name(), rank, ranks, 0, &world));
+        smi_status status = smi_bcast(world, rank, SMI_UINT64, &(uint64_t){0}, 1);
+        if (leave(world) || status)
+            *shared_word(0) = round;
+        meet();
+        EQUAL(*shared_word(0), round);
+        meet();
+    }
+}
+
 /* Each waits for the other, so neither sends anything. */
 static void ranks_that_only_receive_learn_of_their_disagreement(smi_comm *world)
 {
@@ -333,6 +346,7 @@ const struct job_case failure_cases[] = {
     CASE(two_roots_fail_a_free_or_finalize_if_no_call_reads, 2),
     CASE(ranks_that_only_receive_learn_of_their_disagreement, 2),
     CASE(counts_may_differ_across_a_change_of_algorithm, 4),
+    CASE(two_roots_that_leave_at_once_never_both_succeed, 2, JOINS_ITSELF),
     CASE(a_rank_that_leaves_after_a_mismatch_is_not_taken_for_lost, 4, JOINS_ITSELF),
     CASE(a_later_collective_is_kept_for_its_turn, 3),
     CASE(unbounded_contributions_must_be_equally_long, 5),

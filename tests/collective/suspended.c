@@ -106,7 +106,7 @@ static void a_repeat_with_other_data_breaks_the_communicator(smi_comm *world)
         if (rank == 0) {
             GIVES(smi_allreduce_timed(copy, SMI_INT64, SMI_OP_SUM, items, items, n, 0),
                   SMI_ERR_TIMEOUT);
-            items[n - 1] ^= 1;
+            items[n / 2 + n / 2000] ^= 1; /* in no sample */
             SAYS(smi_allreduce(copy, SMI_INT64, SMI_OP_SUM, items, items, n), SMI_ERR_CLOSED,
                  "other buffers or data");
         }

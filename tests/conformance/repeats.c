@@ -166,7 +166,7 @@ static void an_interrupted_send_goes_on_where_it_stopped(smi_comm *world)
 /* One byte changes, in the part that has gone. That part is short, and then long. */
 static void a_send_that_is_not_repeated_is_withdrawn(smi_comm *world)
 {
-    size_t bytes = 2 * LARGE;
+    size_t bytes = 3 * LARGE;
     unsigned char *buffer = rank ? NULL : payload(bytes, 1);
     smi_options options = options_of(6 * MIB, 0);
     smi_tx *tx;

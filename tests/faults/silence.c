@@ -48,7 +48,27 @@ static void a_stopped_rank_is_lost_at_the_timeout(smi_comm *world)
     SAYS(smi_recv(world, 1, 0, SMI_INT8, NULL, 0, NULL), SMI_ERR_PEER_LOST, "(SMI_PEER_TIMEOUT)");
     SAYS(smi_send(world, 1, 0, SMI_INT8, buffer, sizeof buffer), SMI_ERR_PEER_LOST, "rank 1 has");
     SAYS(smi_recv(world, SMI_ANY_SOURCE, 1, SMI_INT8, NULL, 0, NULL), SMI_ERR_PEER_LOST, "rank 1");
+    smi_status status;
+    while ((status = smi_try_recv(world, 1, 2, SMI_INT8, NULL, 0, NULL)) == SMI_AGAIN)
+        nap(MS);
+    SAYS(status, SMI_ERR_PEER_LOST, "rank 1 has");
     kill(pid_of(1), SIGKILL);
+}
+
+/* Whichever rank the end looks at first. */
+static void so_is_the_last_that_could_send_to_any_source(smi_comm *world)
+{
+    OK(smi_barrier(world));
+    meet();
+    if (rank == 2)
+        exit(0);
+    if (rank)
+        await_flag(0);
+    kill(pid_of(1), SIGSTOP);
+    kill(pid_of(3), SIGSTOP);
+    SAYS(smi_recv(world, SMI_ANY_SOURCE, 1, SMI_INT8, NULL, 0, NULL), SMI_ERR_PEER_LOST, "silent");
+    kill(pid_of(1), SIGKILL);
+    kill(pid_of(3), SIGKILL);
 }
 
 /* On one host the word is in the receiver's ring, and elsewhere it may never have left. */
@@ -131,6 +151,7 @@ static void a_death_is_found_without_robust_futexes(smi_comm *world)
 const struct job_case silence_cases[] = {
     CASE(a_stopped_rank_is_named_after_10_s_and_not_lost, 3, OWN_PROCESSES | READS_STDERR),
     CASE(a_stopped_rank_is_lost_at_the_timeout, 2, KILLS, "SMI_PEER_TIMEOUT=2s"),
+    CASE(so_is_the_last_that_could_send_to_any_source, 4, KILLS, "SMI_PEER_TIMEOUT=2s"),
     CASE(finalize_names_a_rank_that_never_got_the_data, 2, KILLS, "SMI_PEER_TIMEOUT=2s"),
     CASE(an_exit_names_a_rank_that_never_got_the_data, 3, KILLS | READS_STDERR,
          "SMI_PEER_TIMEOUT=2s"),

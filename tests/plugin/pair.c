@@ -1,6 +1,7 @@
 /* Two UCP processes, which sleep whenever they can. The argument names what they do:
  *   idle, full  the child is killed, while the parent waits for it or has more to send than fits
  *   known       the same as idle, after a rendezvous, which changes how UCX checks on a peer
+ *   forked      the same as idle, with a grandchild that lives on
  *   closed      the child closes its worker, and the parent then sends to it
  *   last        the child sends more than its first rings hold, and is killed before any is read
  *   fence       the parent adds to a counter and then puts a flag; the child sees them in order
@@ -103,6 +104,8 @@ static void outlive(bool child, const char *how)
         usleep(300000);
         if (!strcmp(how, "closed"))
             ucp_worker_destroy(worker);
+        if (!strcmp(how, "forked") && fork() == 0)
+            _exit((int)read(line, block, 1)); /* it ends with the parent */
         raise(SIGKILL);
     }
     if (!strcmp(how, "closed"))

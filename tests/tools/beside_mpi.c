@@ -5,8 +5,8 @@
 
 #define LARGE (4 << 20)
 
-/* The sender's MPI has to make progress while it waits in the barrier. */
-static smi_status barrier_over_a_pending_send(smi_comm *world, MPI_Comm half)
+/* The sender's MPI has to make progress while it waits in the barrier, or polls it. */
+static smi_status barrier_over_a_pending_send(smi_comm *world, MPI_Comm half, uint64_t timeout_ns)
 {
     static char buffer[LARGE];
     MPI_Request request = MPI_REQUEST_NULL;
@@ -14,7 +14,9 @@ static smi_status barrier_over_a_pending_send(smi_comm *world, MPI_Comm half)
         MPI_Isend(buffer, LARGE, MPI_CHAR, 1, 0, half, &request);
     else
         MPI_Recv(buffer, LARGE, MPI_CHAR, 0, 0, half, MPI_STATUS_IGNORE);
-    smi_status status = smi_barrier(world);
+    smi_status status;
+    while ((status = smi_barrier_timed(world, timeout_ns)) == SMI_ERR_TIMEOUT) {
+    }
     MPI_Wait(&request, MPI_STATUS_IGNORE); /* NOLINT(clang-analyzer-optin.mpi.MPI-Checker) */
     return status;
 }
@@ -33,8 +35,8 @@ int main(int argc, char **argv)
     smi_status status = smi_init_mpi(half, &world);
     if (!status && argc > 1)
         status = smi_recv(world, !smi_rank(world), 7, SMI_INT8, NULL, 0, NULL);
-    if (!status)
-        status = barrier_over_a_pending_send(world, half);
+    for (int polls = 0; !status && polls < 2; polls++)
+        status = barrier_over_a_pending_send(world, half, polls ? 0 : SMI_FOREVER);
     if (!status && smi_rank(world) == 0)
         status = smi_open_send(world, 1, 0, SMI_INT32, SMI_UNBOUNDED, NULL, &tx);
     for (int i = 0; tx && !status && i < 100; i++)

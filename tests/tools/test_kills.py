@@ -43,7 +43,7 @@ class Kills(Case):
             job.returncode, [-signal.SIGKILL] if kill_launcher else [KILLED, LOST], errors
         )
         for line in errors.splitlines():
-            self.assertRegex(line, f"SMI_ERR_PEER_LOST|signal 9|status {LOST}$")
+            self.assertRegex(line, f"SMI_ERR_PEER_LOST|a posted buffer|signal 9|status {LOST}$")
         eventually(lambda: not any(map(is_running, members)))
         eventually(lambda: f"job/smirun-{job.pid}-" not in Path("/proc/net/unix").read_text())
 

@@ -148,7 +148,7 @@ class Programs:
             "UCX_RNDV_THRESH": "9k",
         }
         for device, settings in [("dma", {}), ("nic", self.nics(2))]:
-            for how in ["idle", "known", "full", "closed"]:
+            for how in ["idle", "known", "full", "closed", "forked"]:
                 with self.subTest(device, how=how):
                     out = self.call(f"plugin-pair {how}", **self.settings | soon | settings).stdout
                     self.assertIn("lost: ", out)

@@ -31,6 +31,11 @@ struct desk {
     _Atomic uint64_t puts; /* into the reader's memory, which it may be sleeping on */
 };
 
+struct fork_guard {
+    struct list node;
+    int *socket;
+};
+
 /* What either side has of a connection. */
 struct wire {
     struct smi_host host; /* what its rings see */
@@ -39,6 +44,7 @@ struct wire {
     struct board *board;
     struct smi_region desk;
     int socket;
+    struct fork_guard guard;
     bool postponed; /* it is not watched meanwhile */
     bool said_farewell, ended;
 };
@@ -56,6 +62,7 @@ struct near {
     struct board *board;
     struct ring_maker maker;
     int listener, timer;
+    struct fork_guard guard; /* of the listener */
     struct watch watch, timer_watch;
     bool deaf, complained; /* accepting is postponed; that has been said */
     size_t busy_ring_bytes;
@@ -67,6 +74,11 @@ static inline struct desk *desk_of(const struct wire *wire)
 {
     return (struct desk *)(void *)wire->desk.head;
 }
+
+/* ---- forks.c ---- */
+
+void fork_guard_begin(struct fork_guard *guard, int *socket); /* sets it to -1 */
+void fork_guard_close(struct fork_guard *guard);
 
 /* ---- wire.c ---- */
 

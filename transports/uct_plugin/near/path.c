@@ -19,7 +19,7 @@ static void close_near(struct iface *iface)
 {
     struct near *near = (struct near *)iface;
     inlets_close(iface);
-    close_descriptor(&near->listener);
+    fork_guard_close(&near->guard);
     close_descriptor(&near->timer);
     board_close(near->board);
 }
@@ -27,7 +27,7 @@ static void close_near(struct iface *iface)
 static smi_status open_near(struct iface *iface)
 {
     struct near *near = (struct near *)iface;
-    near->listener = -1;
+    fork_guard_begin(&near->guard, &near->listener);
     near->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     near->watch.ready = inlets_accept;
     near->timer_watch.ready = retry_postponed;

@@ -44,7 +44,8 @@ static void detach_region(const struct smi_host *host, int peer, struct smi_regi
 void wire_init(struct wire *wire, const struct near *near,
                void (*ready)(struct iface *iface, struct watch *watch))
 {
-    *wire = (struct wire){.host = near->host, .maker = near->maker, .watch = {ready}, .socket = -1};
+    *wire = (struct wire){.host = near->host, .maker = near->maker, .watch = {ready}};
+    fork_guard_begin(&wire->guard, &wire->socket);
     wire->maker.host = &wire->host;
 }
 
@@ -68,7 +69,7 @@ void wire_close(struct iface *iface, struct wire *wire, struct smi_link *link)
     if (wire->desk.head)
         detach_region(&wire->host, 0, &wire->desk);
     iface_unwatch(iface, wire->socket);
-    close_descriptor(&wire->socket);
+    fork_guard_close(&wire->guard);
 }
 
 void near_postpone(struct near *near, bool *postponed)
