@@ -186,7 +186,7 @@ ALWAYS_INLINE bool allreduce_by_swapping(struct job *job)
     return true;
 }
 
-static bool allreduce(struct job *job)
+ALWAYS_INLINE bool allreduce(struct job *job)
 {
     const smi_comm *comm = job->comm;
     if (job->block_bytes > MESSAGE_BYTES || comm->size & (comm->size - 1) ||

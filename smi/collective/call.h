@@ -22,8 +22,9 @@ ALWAYS_INLINE smi_status make_order(const smi_comm *comm, enum kind kind, int ro
 {
     size_t size = type_size(type);
     uint64_t bytes;
-    *order =
-        (struct order){.kind = kind, .root = root, .type = type, .item_size = size, .count = count};
+    /* With any field left out, gcc clears it all with a string instruction, which is slow. */
+    *order = (struct order){kind, root, type, size, count, 0, 0, 0, {NULL, NULL, NULL, false, 0},
+                            NULL, NULL};
     if (UNLIKELY(
             !comm || comm->world->forked || !size || (unsigned)port > SMI_MAX_PORT ||
             (unsigned)root >= (unsigned)comm->size ||
@@ -34,7 +35,11 @@ ALWAYS_INLINE smi_status make_order(const smi_comm *comm, enum kind kind, int ro
     }
     if (kind != KIND_REDUCE && kind != KIND_ALLREDUCE)
         return SMI_OK;
-    return combiner_find(comm->group->kernels, type, op, &order->combiner);
+    struct combiner combiner; /* so that the order can stay in registers */
+    smi_status status = combiner_find(comm->group->kernels, type, op, &combiner);
+    if (LIKELY(!status))
+        order->combiner = combiner;
+    return status;
 }
 
 #endif

@@ -1,28 +1,5 @@
 #include "collective/round.h"
 
-#include "channel/call.h"
-
-ALWAYS_INLINE uint64_t time_left(const struct round *round)
-{
-    if (LIKELY(round->deadline_ns == SMI_FOREVER))
-        return SMI_FOREVER;
-    return round->deadline_ns - min_u64(clock_ns(), round->deadline_ns);
-}
-
-smi_status round_send(struct round *round, int peer, const void *items, size_t n)
-{
-    const struct order *order = round->flow.order;
-    return send_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
-                        order->stamp, time_left(round));
-}
-
-smi_status round_recv(struct round *round, int peer, void *items, size_t n)
-{
-    const struct order *order = round->flow.order;
-    return recv_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
-                        order->stamp, order->excused, time_left(round));
-}
-
 /* ---- Short folds, with one message for each leg ---- */
 
 static bool is_short(const struct flow *flow)
@@ -113,11 +90,12 @@ static void run_flow(struct round *round)
         if (flow->moved) {
             if (waiting)
                 wait_moved(&wait);
-            status = time_left(round) ? SMI_OK : SMI_ERR_TIMEOUT;
+            status = round_time_left(round) ? SMI_OK : SMI_ERR_TIMEOUT;
         }
         else {
             if (!waiting)
-                wait_begin(&wait, hub, FUTEX_EVERYONE, time_left(round), flow_list_ends, flow);
+                wait_begin(&wait, hub, FUTEX_EVERYONE, round_time_left(round), flow_list_ends,
+                           flow);
             waiting = true;
             status = wait_pause(&wait);
         }

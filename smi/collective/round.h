@@ -2,6 +2,7 @@
 #ifndef SMI_COLLECTIVE_ROUND_H
 #define SMI_COLLECTIVE_ROUND_H
 
+#include "channel/call.h"
 #include "collective/flow.h"
 
 /* A message this short is within every stream's capacity, so two ranks can both send first. */
@@ -19,8 +20,26 @@ struct round {
 bool round_run(struct round *round);
 
 /* One message of the round's collective. */
-smi_status round_send(struct round *round, int peer, const void *items, size_t n);
-smi_status round_recv(struct round *round, int peer, void *items, size_t n);
+ALWAYS_INLINE uint64_t round_time_left(const struct round *round)
+{
+    if (LIKELY(round->deadline_ns == SMI_FOREVER))
+        return SMI_FOREVER;
+    return round->deadline_ns - min_u64(clock_ns(), round->deadline_ns);
+}
+
+ALWAYS_INLINE smi_status round_send(struct round *round, int peer, const void *items, size_t n)
+{
+    const struct order *order = round->flow.order;
+    return send_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
+                        order->stamp, round_time_left(round));
+}
+
+ALWAYS_INLINE smi_status round_recv(struct round *round, int peer, void *items, size_t n)
+{
+    const struct order *order = round->flow.order;
+    return recv_stamped(&round->flow.lanes[SMI_LANE_BUFFERS], peer, order->type, items, n,
+                        order->stamp, order->excused, round_time_left(round));
+}
 
 /* Suspends the flow if that is what the status of a message calls for. */
 static inline bool round_suspends(struct round *round, smi_status status)
