@@ -22,7 +22,8 @@ static inline uint32_t map_hash(uint64_t key)
 }
 
 struct map_node *map_find(const struct map *map, uint64_t key);
-bool map_insert(struct map *map, struct map_node *node); /* false without memory for the first buckets */
+/* Returns false without memory for the first buckets. */
+bool map_insert(struct map *map, struct map_node *node);
 bool map_prepare(struct map *map); /* makes those, after which no insert fails */
 void map_remove(struct map *map, struct map_node *node);
 void map_destroy(struct map *map); /* but not its nodes */

@@ -70,6 +70,7 @@ static inline void restore_cancellation(const int *state)
         hold_cancellation()
 
 uint64_t clock_ns(void);
+uint64_t coarse_clock_ns(void); /* cheaper, and up to a kernel tick behind */
 uint64_t deadline_after(uint64_t now_ns, uint64_t timeout_ns); /* saturates */
 void sleep_ns(uint64_t duration_ns);
 uint64_t random_u64(void);

@@ -137,11 +137,14 @@ void list_one_end(void *subject, end_visitor *visit, void *context)
     visit(subject, context);
 }
 
+#define TRIES_PER_CALLBACK 16
+
 void inquire_if_due(struct stream *stream)
 {
-    wait_run_callback(stream->end.hub);
-    uint64_t now = clock_ns();
+    uint64_t now = coarse_clock_ns();
     uint64_t due = LOAD_RELAXED(&stream->inquiry_ns);
+    if (++stream->vain_tries % TRIES_PER_CALLBACK == 0 || now >= due)
+        wait_run_callback(stream->end.hub);
     if (!due) /* a single miss is no reason to ask */
         STORE_RELAXED(&stream->inquiry_ns, now + FIRST_SWEEP_NS);
     else if (now >= due)

@@ -158,13 +158,11 @@ void note_vain_wait(struct stream *stream, smi_status status, uint64_t timeout_n
 void inquire_if_due(struct stream *stream);
 
 /* A program that only polls must also learn that a peer is silent, has freed its communicator or
- * has left a collective. Only the first can happen to a channel of the world, which can therefore
- * read the clock rarely. A flow's legs have other ways. */
+ * has left a collective. A flow's legs have other ways. */
 ALWAYS_INLINE void note_vain_try(struct stream *stream)
 {
     stream->waited_in_vain = true;
-    if (UNLIKELY(stream_context(stream) || ++stream->vain_tries % 32 == 0) &&
-        (!stream->end.lane || stream->driver))
+    if (!stream->end.lane || stream->driver)
         inquire_if_due(stream);
 }
 

@@ -52,6 +52,7 @@ void set_admit(struct poller *poller, struct list *members, struct stream *strea
 void set_forget(struct stream *stream)
 {
     pthread_mutex_lock(&stream->end.hub->mutex);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an end in a set has a poller */
     stream->waited_in_vain |= stream->end.user.poller->vain_waits != stream->set_vain_waits;
     poller_remove(&stream->end.user);
     list_remove(&stream->in_set);
@@ -168,7 +169,6 @@ static void list_members(void *subject, end_visitor *visit, void *context)
 static void sweep_if_due(smi_set *set)
 {
     struct hub *hub = &set->world->hub;
-    wait_run_callback(hub);
     uint64_t now = clock_ns();
     if (now < set->sweep_ns)
         return;
@@ -219,6 +219,7 @@ smi_status smi_set_try_wait(smi_set *set, smi_ready *ready)
     smi_status status = first_look(set, ready);
     if (status != SMI_AGAIN && status != SMI_END)
         return status;
+    wait_run_callback(&set->world->hub);
     if (set->poller.descriptor >= 0)
         status = prepare_for_sleep(set, status == SMI_END, ready);
     else

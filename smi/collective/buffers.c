@@ -168,12 +168,13 @@ ALWAYS_INLINE bool allreduce_by_swapping(struct job *job)
             job->rounds_done += 2 - has_sent;
             continue;
         }
-        /* A partner that cannot be sent to fails the receive too. */
+        /* A partner that has refused the message, or is lost, fails the receive too. */
         smi_status status = has_sent ? SMI_OK : round_send(round, peer, round->value, n);
         if (UNLIKELY(status) && round_suspends(round, status))
             return false;
         job->rounds_done |= 1;
-        if (UNLIKELY(status = round_recv(round, peer, next, n)) && round_suspends(round, status))
+        if (LIKELY(!is_unheard(status)) && UNLIKELY(status = round_recv(round, peer, next, n)) &&
+            round_suspends(round, status))
             return false;
         job->rounds_done++;
         if (UNLIKELY(status))

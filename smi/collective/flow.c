@@ -32,6 +32,8 @@ void flow_fail(struct flow *flow, smi_status status)
 
 void flow_protest(struct flow *flow, struct stage *stage, smi_status status)
 {
+    if (is_unheard(status) && stage + 1 < flow->plan.stages + flow->plan.stage_count)
+        flow_fail(flow, status);
     if (!stage->protest)
         stage->protest = cause_of(status);
     if (flow->outcome->protest || flow->outcome->failure)
@@ -55,10 +57,6 @@ static bool heed(struct flow *flow, struct stage *stage, struct leg *leg, smi_st
     if (suspends(flow, status))
         return false;
     if (status > SMI_AGAIN) {
-        /* The peer may hear nothing of this, and a later stage would wait for its answer. */
-        if ((status == SMI_ERR_NO_MEMORY || status == SMI_ERR_SYSTEM) &&
-            stage + 1 < flow->plan.stages + flow->plan.stage_count)
-            flow_fail(flow, status);
         flow_protest(flow, stage, status);
         leg_close_out(leg, cause_of(status));
         flow->moved = true;

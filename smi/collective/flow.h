@@ -79,4 +79,10 @@ ALWAYS_INLINE unsigned char *fold_pair(const struct order *order, unsigned char 
     return out;
 }
 
+/* Whether the peer may know nothing of a send that gave this, so that its answer never comes. */
+static inline bool is_unheard(smi_status status)
+{
+    return status == SMI_ERR_NO_MEMORY || status == SMI_ERR_SYSTEM;
+}
+
 #endif

@@ -59,7 +59,7 @@ static bool send_copies(struct round *round, struct stage *stage)
         if (UNLIKELY(status))
             flow_protest(&round->flow, stage, status);
     }
-    return true;
+    return !round->flow.outcome->failure;
 }
 
 static bool run_short(struct round *round)

@@ -353,7 +353,7 @@ static bool take_link(struct net *net, struct peer *peer, const struct packet *p
     if (letter.source != packet->source || !letter_is_sound(&letter, net->size))
         return false;
     struct net_link *self = create(net, peer, TIE_READER, packet->id, packet->value);
-    peer->lacks_link = !self;
+    peer->lacks_link = !self && !net->leaving; /* a farewell must not wait behind it */
     if (!self)
         return true;
     self->letter = letter;

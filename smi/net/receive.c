@@ -206,7 +206,7 @@ static void work_off_backlog(struct net *net, struct peer *peer)
         struct message *message = message_of(peer->backlog.next);
         if ((int32_t)(message->packet.serial - peer->received) > 0)
             return;
-        list_remove(&message->node);
+        list_take(&peer->backlog);
         peer->backlog_count--;
         if (message->packet.serial == peer->received)
             take_in_turn(net, peer, &message->packet, message->payload, message->bytes);

@@ -64,8 +64,12 @@ static bool all_others_gone(struct smi_rx *gate)
 
 static smi_status note_miss(struct smi_rx *gate)
 {
+    if (LOAD_RELAXED(&gate->awaited) != SMI_ANY_SOURCE) {
+        STORE_RELAXED(&gate->awaited, SMI_ANY_SOURCE);
+        if (UNLIKELY(LOAD_RELAXED(&gate->stream.pending_error))) /* it was for the last channel */
+            reserve_free(atomic_exchange(&gate->stream.pending_error, NULL));
+    }
     struct pending_error *error = LOAD_ACQUIRE(&gate->stream.pending_error);
-    STORE_RELAXED(&gate->awaited, SMI_ANY_SOURCE);
     return UNLIKELY(error) ? stream_take_error(&gate->stream, error) : SMI_AGAIN;
 }
 

@@ -74,16 +74,17 @@ smi_status inbound_look(struct smi_rx *in, size_t need, bool arm)
         }
         if (UNLIKELY(gone))
             return in->unattended ? SMI_ERR_PEER_LOST : stream_peer_lost(stream);
-        if (UNLIKELY(error) && (status = stream_take_error(stream, error)) != SMI_AGAIN)
+        if (UNLIKELY(error) && (armed || !stream->link) &&
+            (status = stream_take_error(stream, error)) != SMI_AGAIN)
             return status;
         /* [gone] One more look finds whatever the peer sent before it went, or answered. */
         gone = life_ended(stream->end.peer_life);
         error = in->unattended ? NULL : LOAD_ACQUIRE(&stream->pending_error);
         if (LIKELY(!gone && !error) && (!arm || armed || !stream->link))
             return SMI_AGAIN;
-        if (!gone && stream->link) /* only an armed link is sure to show it */
+        armed = !gone && stream->link; /* only an armed link is sure to show it */
+        if (armed)
             stream->link->ops->arm(stream->link, stream->end.ticket);
-        armed = true;
     }
 }
 

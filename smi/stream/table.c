@@ -232,6 +232,7 @@ static struct stream *find_or_create(struct world *world, uint32_t context, int 
     if (peer == SMI_ANY_SOURCE) {
         poller_init(&((struct smi_rx *)stream)->senders, &stream->end);
         list_init(&((struct smi_rx *)stream)->loose);
+        STORE_RELAXED(&((struct smi_rx *)stream)->awaited, SMI_ANY_SOURCE);
     }
     else {
         stream->end.peer_life = peer_life(world, peer);

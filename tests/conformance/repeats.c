@@ -167,7 +167,7 @@ static void an_interrupted_send_goes_on_where_it_stopped(smi_comm *world)
 static void a_send_that_is_not_repeated_is_withdrawn(smi_comm *world)
 {
     size_t bytes = 3 * LARGE;
-    unsigned char *buffer = rank ? NULL : payload(bytes, 1);
+    unsigned char *buffer = payload(bytes, 1);
     smi_options options = options_of(6 * MIB, 0);
     smi_tx *tx;
     for (int round = 0; round < 2; round++) {

@@ -82,7 +82,7 @@ static void so_is_one_of_any_source_and_collectives_within_a_communicator(smi_co
 static void on_signal(int signal)
 {
     (void)signal;
-    smi_interrupt();
+    smi_interrupt(); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is made for this */
 }
 
 /* The report fails no call, since a signal may yet end the wait. */

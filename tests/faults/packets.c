@@ -7,7 +7,7 @@
 static void interrupt(int signal)
 {
     (void)signal;
-    smi_interrupt();
+    smi_interrupt(); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is made for this */
 }
 
 static void spoilt_packets_give_errors_and_no_crash(smi_comm *world)

@@ -55,6 +55,28 @@ static void a_stopped_rank_is_lost_at_the_timeout(smi_comm *world)
     kill(pid_of(1), SIGKILL);
 }
 
+static void a_message_cut_off_by_silence_fails_only_its_own_receive(smi_comm *world)
+{
+    uint64_t buffer[2];
+    OK(smi_barrier(world));
+    if (rank == 1) {
+        smi_tx *tx = open_send(world, 0, 1, SMI_UINT64, 2);
+        push_words(tx, 0, 0, 1);
+        OK(smi_flush(tx));
+        raise(SIGSTOP);
+    }
+    if (rank == 2) {
+        await_flag(0);
+        send_word(world, 0, 1, 7);
+        return;
+    }
+    GIVES(smi_recv(world, SMI_ANY_SOURCE, 1, SMI_UINT64, buffer, 2, NULL), SMI_ERR_PEER_LOST);
+    GIVES(smi_try_recv(world, SMI_ANY_SOURCE, 1, SMI_UINT64, buffer, 2, NULL), SMI_AGAIN);
+    set_flag(0);
+    OK(smi_recv(world, SMI_ANY_SOURCE, 1, SMI_UINT64, buffer, 2, NULL));
+    kill(pid_of(1), SIGKILL);
+}
+
 /* Whichever rank the end looks at first. */
 static void so_is_the_last_that_could_send_to_any_source(smi_comm *world)
 {
@@ -152,6 +174,7 @@ const struct job_case silence_cases[] = {
     CASE(a_stopped_rank_is_named_after_10_s_and_not_lost, 3, OWN_PROCESSES | READS_STDERR),
     CASE(a_stopped_rank_is_lost_at_the_timeout, 2, KILLS, "SMI_PEER_TIMEOUT=2s"),
     CASE(so_is_the_last_that_could_send_to_any_source, 4, KILLS, "SMI_PEER_TIMEOUT=2s"),
+    CASE(a_message_cut_off_by_silence_fails_only_its_own_receive, 3, KILLS, "SMI_PEER_TIMEOUT=2s"),
     CASE(finalize_names_a_rank_that_never_got_the_data, 2, KILLS, "SMI_PEER_TIMEOUT=2s"),
     CASE(an_exit_names_a_rank_that_never_got_the_data, 3, KILLS | READS_STDERR,
          "SMI_PEER_TIMEOUT=2s"),

@@ -92,7 +92,7 @@ static bool write_chunk(struct share *share, uint64_t pid, uintptr_t start, uint
     _Static_assert(sizeof share->target == sizeof(struct iovec), "the kernel reads it as one");
     return !atomic_load(&share->revoked) && /* [revoked] */
            attach_write_once(pid, (const struct iovec *)(uintptr_t)share->target,
-                        (const void *)(uintptr_t)(from + skipped), bytes);
+                             (const void *)(uintptr_t)(from + skipped), bytes);
 }
 
 bool share_help(struct share *share, uint64_t pid, uintptr_t start, uintptr_t end)

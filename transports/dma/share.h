@@ -21,11 +21,11 @@ struct share {
     _Atomic uint64_t chunks; /* unclaimed: the first << 32 | one past the last */
     /* [asked] Written before `chunks`, and fixed until all claimed chunks are finished. */
     _Atomic uint64_t to, from, bytes, chunk_bytes;
-    /* [revoked] Either the sender sees `revoked` after it has set the target, or the receiver erases
-     * that target. */
+    /* [revoked] Either the sender sees `revoked` after it has set the target, or the receiver
+     * erases that target. */
     _Atomic uint64_t target[2]; /* a struct iovec */
-    _Atomic uint32_t revoked; /* or 0: the share is not used until `helped` has reached this */
-    _Atomic uint32_t helper; /* the sender's thread */
+    _Atomic uint32_t revoked;   /* or 0: the share is not used until `helped` has reached this */
+    _Atomic uint32_t helper;    /* the sender's thread */
 };
 
 struct shared_copy {
