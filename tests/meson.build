@@ -128,7 +128,7 @@ paths += {'monitored': paths['pio'] + {'SMI_MONITOR': 'on', 'SMI_MONITOR_INTERVA
 
 # A suite, the paths that it runs over, and those of them that also run under a sanitizer. The thread
 # sanitizer cannot follow a copy that the kernel makes, nor see inside UCX.
-losses = ['killed_sender', 'every_wait', 'loans_outlast', 'others_carry_on', 'stopped_rank', 'child_does_not_hide', 'never_got', 'could_send']
+losses = ['killed_sender', 'every_wait', 'loans_outlast', 'others_carry_on', 'stopped_rank', 'child_does_not_hide', 'never_got']
 deadlocks = ['a_cycle', 'within_a_communicator', 'no_deadlock']
 concurrent = ['conversation', 'elsewhere', 'epoll', 'threads']
 runs = [

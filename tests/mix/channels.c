@@ -189,9 +189,11 @@ static void receive_whole(smi_comm *world, struct side *side, bool alone, uint64
     size_t max = c->ending == MISMATCHED ? 0 : c->pushed + 1;
     smi_envelope got = {NOBODY, 0};
     uint64_t how = random_below(random, 4);
+    /* In a shortage smi_recv() can decline a message, and the script could not tell which. */
+    bool may_block = alone && !(c->has_false_start && weather.shortages);
     smi_status status =
         how == 0 ? smi_try_recv(world, c->source, c->port, type_of(side), side->buffer, max, &got)
-        : how == 1 && alone
+        : how == 1 && may_block
             ? smi_recv(world, c->source, c->port, type_of(side), side->buffer, max, &got)
             : smi_recv_timed(world, c->source, c->port, type_of(side), side->buffer, max, &got,
                              random_timeout(random));
