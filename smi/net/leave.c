@@ -40,6 +40,9 @@ static bool deliver(struct net *net, bool leaves, uint64_t patience_ns)
     }
     LIST_EACH (node, &net->peer_list) {
         struct peer *peer = CONTAINER_OF(node, struct peer, node);
+        /* A process that exits may have threads that still wait for their own rank. */
+        if (leaves && patience_ns != SMI_FOREVER && peer->rank == net->rank)
+            continue;
         if ((peer->line || peer->sought.next) &&
             (leaves ? awaits_farewell(net, peer) : awaits_receipt(net, peer)))
             done &= peer->silent_beats * net->beat_ns >= patience_ns;

@@ -123,7 +123,7 @@ void peers_bury(struct net *net)
     LIST_EACH (node, &net->peer_list) {
         struct peer *peer = CONTAINER_OF(node, struct peer, node);
         int place = hub_place(net->hub, peer->rank);
-        if (place >= 0 && life_ended(&net->hub->board->lives[place]))
+        if (place >= 0 && peer->rank != net->rank && life_ended(&net->hub->board->lives[place]))
             peer_trouble(net, peer, "%s", life_fate(net->hub->board, place));
     }
 }

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-static _Atomic uint64_t random_seed, calls, chosen_call, burst_end, injected;
+static _Atomic uint64_t random_seed, calls, chosen_call, injected;
 static _Atomic bool is_paused;
 
 void shortages_at_random(uint64_t seed)
@@ -42,9 +42,11 @@ bool can_inject_shortages(void)
     return true;
 }
 
-/* Most shortages pass at once, and some last for a run of calls. */
-static bool fails(const void *caller)
+/* Most shortages pass at once, and some last for a run of calls. The loader calls this before the
+ * sanitizer has started. */
+__attribute__((no_sanitize_address)) static bool fails(const void *caller)
 {
+    static _Atomic uint64_t burst_end;
     Dl_info where;
     if ((!random_seed && !chosen_call) || is_paused || !dladdr(caller, &where) ||
         !strstr(where.dli_fname, "libsmistream"))

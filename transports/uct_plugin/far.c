@@ -67,6 +67,18 @@ static struct {
 
 #define CARRIER (nic_transport.carrier)
 
+/* A child that kept the device claimed would hide its parent's death. */
+static void disown_in_child(void)
+{
+    if (station.state)
+        CARRIER->disown(station.state);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, disown_in_child);
+}
+
 /* ---- What the carrier reports ---- */
 
 static void ring(struct far *far)
