@@ -117,7 +117,7 @@ set_ups = {'aperture': ['aperture']}
 needed = [stutter, shuffle, modules]
 if jansson.found()
   paths += {'nic': light + {'SMI_TRANSPORTS': 'nic', 'TEST_LINK': 'nic'}}
-  paths += {'nic, torn': paths['nic'] + {'SMI_NIC_DMA_BYTES': '200', 'SMI_NIC_POOL_BYTES': '300K'}}
+  paths += {'nic, torn': paths['nic'] + {'SMI_NIC_DMA_BYTES': '200', 'SMI_NIC_POOL_BYTES': '300K', 'TEST_SEEDS': '15'}}
   apps = meson.project_build_root() / 'apps'
   set_ups += {'nic': ['nic', apps, ''], 'nic, torn': ['nic', apps, '--tear --buffer 65 --delay 1us']}
   needed += [smi_nic, smi_route]

@@ -4,7 +4,7 @@
 
 #define CHANNEL_BYTES 4096 /* the capacity, so that a rank can push all before it pops */
 
-static bool may_be_exhausted;
+static _Thread_local bool may_be_exhausted;
 
 void explain_status(smi_status status)
 {

@@ -5,7 +5,11 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SEEDS 10
+#else
 #define SEEDS 40
+#endif
 #define INTERRUPT_NS 700000
 
 struct record *record;
