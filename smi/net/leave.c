@@ -58,6 +58,29 @@ bool net_deliver(struct net *net, bool leaves, uint64_t patience_ns)
     return done;
 }
 
+static bool send_nothing(struct smi_line *line, const void *header, const void *payload,
+                         size_t bytes, void *cookie, struct smi_sending how)
+{
+    (void)line, (void)header, (void)payload, (void)bytes, (void)cookie, (void)how;
+    return true;
+}
+
+static bool do_nothing(void *state)
+{
+    (void)state;
+    return false;
+}
+
+void net_halt(struct net *net)
+{
+    pthread_mutex_lock(&net->mutex);
+    net->halted_carrier = *net->carrier;
+    net->halted_carrier.send = send_nothing;
+    net->halted_carrier.progress = net->halted_carrier.arm = do_nothing;
+    net->carrier = &net->halted_carrier;
+    pthread_mutex_unlock(&net->mutex);
+}
+
 static bool has_died(const struct net *net, const struct peer *peer)
 {
     int place = hub_place(net->hub, peer->rank);

@@ -56,6 +56,8 @@ smi_status net_check(struct net *net);
 /* Before the carrier stops, and after. In between, links can only be closed. */
 void net_stop(struct net *net);
 void net_destroy(struct net *net);
+/* For the end of an exit. Threads live on while the carrier's libraries run their destructors. */
+void net_halt(struct net *net);
 void net_disown(struct net *net); /* in a forked child */
 
 /* ---- Peers ---- */

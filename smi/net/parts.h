@@ -74,6 +74,7 @@ struct net {
 
     pthread_mutex_t mutex;
     const struct smi_carrier_ops *carrier;
+    struct smi_carrier_ops halted_carrier; /* see net_halt() */
     void *carrier_state;
     struct smi_carrier_events events;
     struct map peers, ties;

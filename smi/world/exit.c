@@ -59,6 +59,8 @@ static bool take_turn(struct instance *instance, enum stage stage, uint64_t now_
         instance->has_exited = true;
         complain(world, hub->net ? net_check(hub->net) : SMI_OK);
         life_declare(hub->board, hub->socket, hub->rank, RANK_LEFT);
+        if (hub->net)
+            net_halt(hub->net);
     }
     return true;
 }

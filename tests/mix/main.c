@@ -5,10 +5,11 @@
 #include <sys/mman.h>
 #include <time.h>
 
+#define MANY_SEEDS 40 /* enough to meet every kind of trouble */
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define SEEDS 10
 #else
-#define SEEDS 40
+#define SEEDS MANY_SEEDS
 #endif
 #define INTERRUPT_NS 700000
 
@@ -213,8 +214,8 @@ int main(void)
            (unsigned long long)record->totals.interrupts,
            (unsigned long long)record->totals.shortages, (unsigned long long)record->totals.exits,
            (unsigned long long)record->totals.disagreements);
-    CHECK(seeds < SEEDS || (record->totals.timeouts && record->totals.disagreements));
-    CHECK(seeds < SEEDS || ranks_are_threads() ||
+    CHECK(seeds < MANY_SEEDS || (record->totals.timeouts && record->totals.disagreements));
+    CHECK(seeds < MANY_SEEDS || ranks_are_threads() ||
           (record->totals.interrupts && record->totals.shortages && record->totals.exits));
     return failed != 0;
 }

@@ -189,7 +189,7 @@ ALWAYS_INLINE smi_status recv_message(smi_comm *comm, int source, int port,
         rx->excused = terms->excused;
     struct message message = {.transfer = {.data = items,
                                            .bytes = max * stream->item_size,
-                                           .patient = timeout_ns == SMI_FOREVER}};
+                                           .patient = timeout_ns == SMI_FOREVER && !terms->stamp}};
     status = run_call(stream, message_step, leave_without_window, &message, timeout_ns);
     if (UNLIKELY(status || message.staged) && rx->matched)
         status = conclude(rx, &message, status);
