@@ -169,12 +169,12 @@ ALWAYS_INLINE bool allreduce_by_swapping(struct job *job)
             continue;
         }
         /* A partner that has refused the message, or is lost, fails the receive too. */
-        smi_status status = has_sent ? SMI_OK : round_send(round, peer, round->value, n);
+        smi_status status = has_sent ? SMI_OK : round_send_first(round, peer, n);
         if (UNLIKELY(status) && round_suspends(round, status))
             return false;
         job->rounds_done |= 1;
-        if (LIKELY(!is_unheard(status)) && UNLIKELY(status = round_recv(round, peer, next, n)) &&
-            round_suspends(round, status))
+        if (LIKELY(!is_unheard(status) && !job->outcome.failure) &&
+            UNLIKELY(status = round_recv(round, peer, next, n)) && round_suspends(round, status))
             return false;
         job->rounds_done++;
         if (UNLIKELY(status))

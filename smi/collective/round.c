@@ -45,11 +45,14 @@ static bool receive_and_fold(struct round *round, struct stage *stage)
 
 static bool send_copies(struct round *round, struct stage *stage)
 {
+    const struct plan *plan = &round->flow.plan;
     for (struct leg *leg = stage->outs; leg < stage->outs + stage->out_count; leg++) {
         smi_status status = SMI_OK;
         if (UNLIKELY(leg->state == LEG_DONE))
             continue;
-        if (leg->peer != OWN)
+        if (leg->peer != OWN && stage + 1 < plan->stages + plan->stage_count)
+            status = round_send_first(round, leg->peer, leg->count);
+        else if (leg->peer != OWN)
             status = round_send(round, leg->peer, round->value, leg->count);
         else if (leg->buffer != round->value && leg->count)
             copy_bytes(leg->buffer, round->value, leg->count * round->flow.order->item_size);

@@ -41,6 +41,22 @@ ALWAYS_INLINE smi_status round_recv(struct round *round, int peer, void *items, 
                         order->stamp, order->excused, round_time_left(round));
 }
 
+/* For a send that a receive follows. If both partners send first, neither would make room if an
+ * unnoticed disagreement has filled their links. Such messages are looked for before a send waits.
+ */
+ALWAYS_INLINE smi_status round_send_first(struct round *round, int peer, size_t n)
+{
+    const struct order *order = round->flow.order;
+    smi_comm *lane = &round->flow.lanes[SMI_LANE_BUFFERS];
+    smi_status status =
+        send_stamped(lane, peer, order->type, round->value, n, order->stamp, user_timeout(0));
+    if (LIKELY(status != SMI_ERR_TIMEOUT))
+        return status;
+    if ((status = recv_check_unread(lane, peer, 0, order->excused, stamp_serial(order->stamp))))
+        flow_fail(&round->flow, status);
+    return status ? status : round_send(round, peer, round->value, n);
+}
+
 /* Suspends the flow if that is what the status of a message calls for. */
 static inline bool round_suspends(struct round *round, smi_status status)
 {

@@ -72,15 +72,18 @@ static smi_comm *form(smi_comm *parent, int color, struct candidates *candidates
     return group->lanes;
 }
 
-/* 0 if there are none left. They are never used again, so a late link cannot reach a stranger. */
-static uint32_t take_context(smi_comm *comm)
+/* Gives 0 if there are none left. They are never used again, so a late link cannot reach a
+ * stranger. Returns false if there is no memory to note later that it has been freed. */
+static bool take_context(smi_comm *comm, uint32_t *context)
 {
     struct groups *all = comm->group->all;
     pthread_mutex_lock(&comm->world->hub.mutex);
     bool left = all->contexts_given + 1 < 1U << (CONTEXT_BITS - LANE_BITS);
-    uint32_t context = left ? ++all->contexts_given << LANE_BITS : 0;
+    *context = left ? (all->contexts_given + 1) << LANE_BITS : 0;
+    bool prepared = table_prepare_to_forget(&comm->world->table, *context);
+    all->contexts_given += left && prepared;
     pthread_mutex_unlock(&comm->world->hub.mutex);
-    return context;
+    return prepared;
 }
 
 static struct candidates *make_candidates(struct job *job, struct choice choice)
@@ -90,7 +93,11 @@ static struct candidates *make_candidates(struct job *job, struct choice choice)
                                               (size_t)comm->size * sizeof(struct candidate)))
         return job->space;
     struct candidates *candidates = job->space;
-    candidates->context = take_context(comm);
+    if (!take_context(comm, &candidates->context)) {
+        job_free_space(job);
+        job->round.flow.suspended_by = fail(SMI_ERR_NO_MEMORY, "split: out of memory");
+        return NULL;
+    }
     candidates->all[comm->rank] =
         (struct candidate){choice, comm->rank, {comm->world->comm.rank, candidates->context}};
     if (!candidates->context)

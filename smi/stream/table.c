@@ -126,20 +126,26 @@ static void sweep_if_due(struct world *world)
         count + max_u64(count / 8, MIN_SWEEP_STEP + 4 * (size_t)world->hub.local_count);
 }
 
-/* Without memory, links that come late are merely kept. */
-static void note_freed(struct table *table, uint32_t context)
+bool table_prepare_to_forget(struct table *table, uint32_t context)
 {
     size_t number = context >> LANE_BITS;
     if (number / 8 >= table->freed_bytes) {
         size_t bytes = number / 4 + 1;
         unsigned char *more = realloc(table->freed, bytes);
         if (!more)
-            return;
+            return false;
         memset(more + table->freed_bytes, 0, bytes - table->freed_bytes);
         table->freed = more;
         table->freed_bytes = bytes;
     }
-    table->freed[number / 8] |= (unsigned char)(1U << number % 8);
+    return true;
+}
+
+static void note_freed(struct table *table, uint32_t context)
+{
+    size_t number = context >> LANE_BITS;
+    if (table_prepare_to_forget(table, context))
+        table->freed[number / 8] |= (unsigned char)(1U << number % 8);
 }
 
 bool table_was_freed(const struct table *table, uint32_t context)

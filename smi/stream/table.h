@@ -61,7 +61,8 @@ smi_status table_inbound(struct world *world, uint32_t context, int peer, int pe
                          int port, struct smi_rx **result);
 
 /* Likewise. */
-struct stream *table_find(const struct table *table, uint64_t key); /* or NULL */
+struct stream *table_find(const struct table *table, uint64_t key);  /* or NULL */
+bool table_prepare_to_forget(struct table *table, uint32_t context); /* false without memory */
 bool table_was_freed(const struct table *table, uint32_t context);
 
 /* Likewise. No channel will be opened in that communicator again, so its idle links can go,

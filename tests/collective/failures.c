@@ -103,6 +103,14 @@ static void two_roots_fail_a_free_or_finalize_if_no_call_reads(smi_comm *world)
     SAYS(leave(world), SMI_ERR_MISMATCH, "the ranks disagreed");
 }
 
+static void two_roots_that_have_filled_their_links_pass_a_barrier(smi_comm *world)
+{
+    while (!smi_bcast_timed(world, rank, SMI_UINT8, NULL, 0, 0)) {
+    }
+    meet();
+    OK(smi_barrier(world)); /* it gives the bcast up, and passes over what has come */
+}
+
 static void two_roots_that_leave_at_once_never_both_succeed(smi_comm *world)
 {
     for (uint64_t round = 1; round <= 10; round++) {
@@ -346,6 +354,7 @@ const struct job_case failure_cases[] = {
     CASE(two_roots_fail_a_free_or_finalize_if_no_call_reads, 2),
     CASE(ranks_that_only_receive_learn_of_their_disagreement, 2),
     CASE(counts_may_differ_across_a_change_of_algorithm, 4),
+    CASE(two_roots_that_have_filled_their_links_pass_a_barrier, 2),
     CASE(two_roots_that_leave_at_once_never_both_succeed, 2, JOINS_ITSELF),
     CASE(a_rank_that_leaves_after_a_mismatch_is_not_taken_for_lost, 4, JOINS_ITSELF),
     CASE(a_later_collective_is_kept_for_its_turn, 3),
