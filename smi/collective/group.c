@@ -137,7 +137,7 @@ static smi_status check_port(struct group *group, enum smi_lane lane, int port, 
     smi_comm *comm = &group->lanes[lane];
     struct world *world = comm->world;
     smi_status status = SMI_OK;
-    for (int rank = 0; rank < comm->size && excused < made && !status; rank++) {
+    for (int rank = 0; rank < comm->size && !status; rank++) {
         uint64_t key = stream_key(comm->context, world_rank_of(comm, rank), port, false);
         pthread_mutex_lock(&world->hub.mutex);
         bool has_sent = table_find(&world->table, key) && rank != comm->rank;
@@ -148,20 +148,29 @@ static smi_status check_port(struct group *group, enum smi_lane lane, int port, 
     return status;
 }
 
+smi_status group_check_earlier_calls(struct group *group)
+{
+    hub_dispatch(&group->lanes->world->hub);
+    return check_port(group, SMI_LANE_BUFFERS, 0, atomic_load(&group->sequence.excused),
+                      atomic_load(&group->sequence.begun) - 1);
+}
+
 smi_status group_check_unread(struct group *group)
 {
     struct hub *hub = &group->lanes->world->hub;
     if (!atomic_exchange(&group->had_root, false))
         return SMI_OK;
     hub_dispatch(hub);
+    uint64_t excused = atomic_load(&group->sequence.excused);
+    uint64_t begun = atomic_load(&group->sequence.begun);
     smi_status status =
-        check_port(group, SMI_LANE_BUFFERS, 0, atomic_load(&group->sequence.excused),
-                   atomic_load(&group->sequence.begun));
+        excused < begun ? check_port(group, SMI_LANE_BUFFERS, 0, excused, begun) : SMI_OK;
     LIST_EACH (node, &group->engine_list) {
         struct engine *engine = engine_of(node);
-        if (!status && engine_is_vacant(engine))
-            status = check_port(group, SMI_LANE_COLLECTIVE, engine->backing.port,
-                                atomic_load(&engine->driver.excused), engine->serial);
+        excused = atomic_load(&engine->driver.excused);
+        if (!status && engine_is_vacant(engine) && excused < engine->serial)
+            status = check_port(group, SMI_LANE_COLLECTIVE, engine->backing.port, excused,
+                                engine->serial);
     }
     return status;
 }

@@ -56,5 +56,7 @@ struct group *group_find(struct groups *groups, uint32_t context); /* or NULL */
  * made that call too, did not expect. */
 smi_status group_check_unread(struct group *group);
 void groups_destroy(struct groups *groups);
+/* Passes over what has come for collectives on whole buffers before the one under way. */
+smi_status group_check_earlier_calls(struct group *group);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "channel/call.h"
 #include "collective/flow.h"
+#include "collective/group.h"
 
 /* A message this short is within every stream's capacity, so two ranks can both send first. */
 #define MESSAGE_BYTES DEFAULT_CAPACITY_BYTES
@@ -41,9 +42,8 @@ ALWAYS_INLINE smi_status round_recv(struct round *round, int peer, void *items, 
                         order->stamp, order->excused, round_time_left(round));
 }
 
-/* For a send that a receive follows. If both partners send first, neither would make room if an
- * unnoticed disagreement has filled their links. Such messages are looked for before a send waits.
- */
+/* For a send that a receive follows. If all ranks send first, none would make room after an
+ * unnoticed disagreement has filled their links. So its messages are looked for before a wait. */
 ALWAYS_INLINE smi_status round_send_first(struct round *round, int peer, size_t n)
 {
     const struct order *order = round->flow.order;
@@ -52,7 +52,7 @@ ALWAYS_INLINE smi_status round_send_first(struct round *round, int peer, size_t 
         send_stamped(lane, peer, order->type, round->value, n, order->stamp, user_timeout(0));
     if (LIKELY(status != SMI_ERR_TIMEOUT))
         return status;
-    if ((status = recv_check_unread(lane, peer, 0, order->excused, stamp_serial(order->stamp))))
+    if ((status = group_check_earlier_calls(lane->group)))
         flow_fail(&round->flow, status);
     return status ? status : round_send(round, peer, round->value, n);
 }
