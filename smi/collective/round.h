@@ -20,7 +20,6 @@ struct round {
 /* Returns true at the plan's end or after a failure, and false if the flow is suspended. */
 bool round_run(struct round *round);
 
-/* One message of the round's collective. */
 ALWAYS_INLINE uint64_t round_time_left(const struct round *round)
 {
     if (LIKELY(round->deadline_ns == SMI_FOREVER))
@@ -28,6 +27,7 @@ ALWAYS_INLINE uint64_t round_time_left(const struct round *round)
     return round->deadline_ns - min_u64(clock_ns(), round->deadline_ns);
 }
 
+/* These two move one message of the round's collective. */
 ALWAYS_INLINE smi_status round_send(struct round *round, int peer, const void *items, size_t n)
 {
     const struct order *order = round->flow.order;
